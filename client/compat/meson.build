@@ -1,0 +1,2 @@
+subdir('adopt')
+subdir('ibverbs')

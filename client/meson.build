@@ -1,0 +1,4 @@
+subdir('lib')
+subdir('compat')
+subdir('cli')
+subdir('examples')

@@ -1,0 +1,75 @@
+/* The configuration file, parsed. It is immutable; a reload makes a new one. */
+#pragma once
+
+#include "daemon/base/error.h"
+#include "daemon/config/resource.h"
+
+#include <stddef.h>
+#include <stdio.h>
+#include <sys/types.h>
+
+#define CONFIG_DEFAULT_PATH "/etc/verbsd/verbsd.conf"
+
+struct config;
+struct tenant_config;
+
+enum soft_mode {
+    SOFT_AUTO,
+    SOFT_ON,
+    SOFT_OFF,
+};
+
+/* Who is connected, as the kernel and the socket tell it. */
+struct identity {
+    uid_t uid;
+    gid_t gid;
+    const gid_t *groups;
+    size_t group_count;
+    const char *tenant; /* NULL on the main socket */
+};
+
+/* Port attributes that a tenant can be held to. */
+enum fabric_field {
+    FABRIC_GID_INDEX,
+    FABRIC_PKEY,
+    FABRIC_TRAFFIC_CLASS,
+};
+
+/*
+ * May block: it reads the file and looks up user and group names. A NULL `path` is the default one,
+ * which may be missing. The error names the file, the line and the cause.
+ */
+int config_load(const char *path, struct config **config, struct error *error);
+/* The same from memory; `name` is for messages. */
+int config_parse(const char *name, const char *text, size_t length, struct config **config,
+                 struct error *error);
+void config_free(struct config *config);
+/* Every effective setting, as a file that loads to the same settings. */
+void config_print(const struct config *config, FILE *stream);
+
+/* None of the calls below blocks or allocates. */
+
+enum soft_mode config_soft_mode(const struct config *config);
+int config_log_level(const struct config *config); /* LOG_ERR to LOG_DEBUG */
+const struct limits *config_ceilings(const struct config *config);
+
+size_t config_tenant_count(const struct config *config);
+const struct tenant_config *config_tenant_at(const struct config *config, size_t index);
+const char *tenant_name(const struct tenant_config *tenant);
+const char *tenant_socket(const struct tenant_config *tenant);
+
+/*
+ * Unless the file says otherwise: root and `daemon_uid` on the main socket, and whoever can reach a
+ * tenant's. A tenant that this configuration lacks admits nobody.
+ */
+bool config_admits(const struct config *config, const struct identity *who, uid_t daemon_uid);
+/* Whether the file admits anyone else to the main socket, which must then be open to all. */
+bool config_admits_others(const struct config *config);
+void config_quota(const struct config *config, const struct identity *who, struct limits *quota);
+bool config_allows_device(const struct config *config, const struct identity *who,
+                          const char *device);
+/* Whether `who` is held to some values of `field`, and whether `value` is allowed. */
+bool config_restricts(const struct config *config, const struct identity *who,
+                      enum fabric_field field);
+bool config_allows(const struct config *config, const struct identity *who, enum fabric_field field,
+                   unsigned value);

@@ -1,0 +1,322 @@
+/*
+ * The table that every device stands behind.
+ *
+ * Attributes are libibverbs' structs and constants. Objects are not: each backend embeds the
+ * structs below in its own, so an object of the built-in device cannot reach a libibverbs call by
+ * mistake.
+ *
+ * Rules for every operation:
+ * - It returns 0, a count, or a negative errno, and fills `error` when it fails. A NULL slot in the
+ *   table means EOPNOTSUPP.
+ * - Pointers and array lengths come from the daemon and are good. Every other value is a client's:
+ *   the backend checks it, or knows that its provider does.
+ * - It runs on the loop thread. Those marked "slow" run on a worker if the device `blocks`; the
+ * loop may meanwhile post, poll and read events on the same context, but does nothing else with it.
+ * - Objects are destroyed after all that uses them. Posted work keeps no pointer, so an MR, MW or
+ * AH may go while work names it. A destroy that fails leaves its object whole.
+ */
+#pragma once
+
+#include "daemon/base/error.h"
+
+#include <infiniband/verbs.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define DEVICE_MAX_EVENT_FDS 2
+
+struct device {
+    const struct device_ops *ops;
+    char name[IBV_SYSFS_NAME_MAX];
+    char driver[32]; /* "soft", "rxe", "mlx5", ... */
+    __be64 guid;
+    enum ibv_node_type node_type;
+    enum ibv_transport_type transport_type;
+    int kernel_index; /* -1 if it has none */
+    /* Why open_context() would refuse this device, or NULL. */
+    const char *unsupported;
+
+    bool blocks;          /* slow operations may block */
+    bool tells_solicited; /* completions carry `solicited` */
+    bool pulls_receives;  /* calls refill_qp and refill_srq */
+    /* What the provider takes from the daemon's process, to be charged to the client. */
+    unsigned descriptors_per_context, mappings_per_context, mappings_per_queue;
+};
+
+/* `user` is the daemon's pointer, given back in callbacks. */
+struct device_context {
+    struct device *device;
+    const struct device_host *host;
+    void *user;
+    /* The daemon polls these and calls read_events(). They do not block; the backend closes them.
+     */
+    int event_fds[DEVICE_MAX_EVENT_FDS];
+    unsigned event_fd_count;
+};
+
+struct device_pd {
+    struct device_context *context;
+};
+
+struct device_mr {
+    struct device_context *context;
+    uint32_t lkey, rkey;
+};
+
+struct device_mw {
+    struct device_context *context;
+    uint32_t rkey; /* at creation; the upper 24 bits never change */
+};
+
+struct device_cq {
+    struct device_context *context;
+    void *user;
+};
+
+struct device_xrcd {
+    struct device_context *context;
+};
+
+struct device_ah {
+    struct device_context *context;
+};
+
+struct device_srq {
+    struct device_context *context;
+    void *user;
+    uint32_t srq_num; /* XRC only */
+};
+
+struct device_qp {
+    struct device_context *context;
+    void *user;
+    uint32_t qp_num;
+};
+
+/* The daemon's memory [address, address + length) is known to work requests as `iova` onwards. */
+struct device_mr_attr {
+    void *address; /* has the page offset of `iova`; NULL if `length` is 0 */
+    uint64_t length, iova;
+    unsigned access;
+};
+
+struct device_cq_attr {
+    uint32_t cqe, comp_vector;
+    uint64_t wc_flags; /* IBV_WC_EX_WITH_*; 0 for a plain CQ */
+    uint32_t flags;    /* IBV_CREATE_CQ_ATTR_* */
+};
+
+/* The daemon keeps `fd` open as long as the domain, so its inode number stays taken. */
+struct device_xrcd_attr {
+    int fd; /* -1 for a private domain */
+    int oflags;
+    dev_t file_device;
+    ino_t file_inode;
+};
+
+struct device_srq_attr {
+    struct device_pd *pd;
+    struct device_xrcd *xrcd; /* with `cq`, makes an XRC SRQ */
+    struct device_cq *cq;
+    struct ibv_srq_attr limits;
+};
+
+/* IBV_QPT_XRC_RECV has only `xrcd`; IBV_QPT_XRC_SEND has no `recv_cq` and no `srq`. */
+struct device_qp_attr {
+    enum ibv_qp_type type;
+    struct device_pd *pd;
+    struct device_xrcd *xrcd;
+    struct device_cq *send_cq, *recv_cq;
+    struct device_srq *srq;
+    struct ibv_qp_cap cap; /* the device grants at least this */
+};
+
+/*
+ * The daemon has checked that opcode and flags suit the QP's type, that the counts are within the
+ * QP's capacity, that the queue has room, and that `ah`, `mw` and `mr` are of this context. Keys,
+ * addresses and lengths are unchecked. `sq_sig_all` is already folded into IBV_SEND_SIGNALED.
+ */
+struct device_send_wr {
+    uint64_t wr_id;
+    enum ibv_wr_opcode opcode;
+    unsigned flags;
+    const struct ibv_sge *sg_list; /* without IBV_SEND_INLINE */
+    unsigned num_sge;
+    const void *inline_data; /* with IBV_SEND_INLINE; good until the call returns */
+    unsigned inline_length;
+    uint32_t immediate; /* in network order; or, in host order, the rkey to invalidate */
+    uint32_t remote_srqn;
+    union {
+        struct {
+            uint64_t remote_addr;
+            uint32_t rkey;
+            uint64_t compare_add, swap;
+        } remote;
+        struct {
+            struct device_ah *ah;
+            uint32_t remote_qpn, remote_qkey;
+        } ud;
+        /* Both window types. Only the low byte of `rkey` counts. A NULL `mr` has length 0. */
+        struct {
+            struct device_mw *mw;
+            struct device_mr *mr;
+            uint64_t addr, length;
+            uint32_t rkey;
+            unsigned access;
+        } bind;
+    };
+};
+
+struct device_recv_wr {
+    uint64_t wr_id;
+    const struct ibv_sge *sg_list;
+    unsigned num_sge;
+};
+
+/* A failed completion defines only wr_id, status, qp_num and vendor_err of `wc`. */
+struct device_wc {
+    struct ibv_wc wc;
+    uint64_t timestamp, wallclock_ns; /* 0 unless the CQ asked for them */
+    bool solicited;
+    /* Why it failed, or NULL. Good until the next operation on this CQ. Flushes need none. */
+    const char *reason;
+};
+
+struct device_event {
+    enum ibv_event_type type;
+    void *user;         /* of the QP, SRQ or CQ that `type` is about; else NULL */
+    uint8_t port;       /* for port events */
+    const char *reason; /* or NULL; good during the call */
+};
+
+/*
+ * What a backend may call, on the loop thread, from inside any operation. The daemon calls nothing
+ * back from them, except that a refill posts receives to the queue that it was asked about.
+ */
+struct device_host {
+    /* A CQ that req_notify_cq() armed has a completion. It is now unarmed. */
+    void (*cq_event)(void *cq_user);
+    /* The backend has acknowledged it. Removal of the device is IBV_EVENT_DEVICE_FATAL. */
+    void (*async_event)(void *context_user, const struct device_event *event);
+    /* Called before a receive queue is judged empty, or an SRQ below its limit. */
+    void (*refill_qp)(void *qp_user);
+    void (*refill_srq)(void *srq_user);
+    /* The device moved a QP to ERR or SQE by itself; `reason` is for this QP's owner. Optional. */
+    void (*qp_failed)(void *qp_user, enum ibv_qp_state state, const char *reason);
+};
+
+enum device_progress {
+    DEVICE_IDLE,   /* there was nothing to do */
+    DEVICE_WORKED, /* did all that can be done now */
+    DEVICE_BUSY,   /* stopped at its budget: call again soon */
+};
+
+struct device_ops {
+    /* Frees the device, which has no context open. */
+    void (*release)(struct device *device);
+    /*
+     * For a device that works on the loop: does some tens of microseconds of posted work, shared
+     * fairly between owners. Sets *deadline_ns (CLOCK_MONOTONIC) to its next timer, or UINT64_MAX.
+     */
+    enum device_progress (*progress)(struct device *device, uint64_t now_ns, uint64_t *deadline_ns);
+
+    /* Slow. Reasons never show one `owner` the addresses or keys of another. */
+    int (*open_context)(struct device *device, uint64_t owner, const struct device_host *host,
+                        void *user, struct device_context **context, struct error *error);
+    /* Slow. Cannot fail, and also frees the objects whose destruction failed. */
+    void (*close_context)(struct device_context *context);
+    /* Handles a bounded number of events from `event_fds`. -EIO once the device is gone. */
+    int (*read_events)(struct device_context *context);
+
+    /* With the capabilities that verbsd does not offer masked out. */
+    int (*query_device)(struct device_context *context, struct ibv_device_attr_ex *attr,
+                        struct error *error);
+    int (*query_port)(struct device_context *context, uint8_t port, struct ibv_port_attr *attr,
+                      struct error *error);
+    /* -ENODATA for an empty entry of the table. */
+    int (*query_gid)(struct device_context *context, uint8_t port, uint32_t index,
+                     struct ibv_gid_entry *entry, struct error *error);
+    int (*query_pkey)(struct device_context *context, uint8_t port, uint32_t index, __be16 *pkey,
+                      struct error *error);
+
+    int (*alloc_pd)(struct device_context *context, struct device_pd **pd, struct error *error);
+    int (*dealloc_pd)(struct device_pd *pd, struct error *error);
+
+    /* Both slow. Deregistering gives -EBUSY while a window is bound. */
+    int (*reg_mr)(struct device_pd *pd, const struct device_mr_attr *attr, struct device_mr **mr,
+                  struct error *error);
+    int (*dereg_mr)(struct device_mr *mr, struct error *error);
+
+    int (*alloc_mw)(struct device_pd *pd, enum ibv_mw_type type, struct device_mw **mw,
+                    struct error *error);
+    int (*dealloc_mw)(struct device_mw *mw, struct error *error);
+
+    int (*create_cq)(struct device_context *context, const struct device_cq_attr *attr, void *user,
+                     struct device_cq **cq, struct error *error);
+    int (*resize_cq)(struct device_cq *cq, uint32_t cqe, struct error *error);
+    int (*destroy_cq)(struct device_cq *cq, struct error *error);
+    int (*poll_cq)(struct device_cq *cq, unsigned count, struct device_wc *completions);
+    int (*req_notify_cq)(struct device_cq *cq, bool solicited_only);
+
+    /* Slow. */
+    int (*open_xrcd)(struct device_context *context, const struct device_xrcd_attr *attr,
+                     struct device_xrcd **xrcd, struct error *error);
+    int (*close_xrcd)(struct device_xrcd *xrcd, struct error *error);
+
+    /* Slow. */
+    int (*create_ah)(struct device_pd *pd, const struct ibv_ah_attr *attr, struct device_ah **ah,
+                     struct error *error);
+    int (*destroy_ah)(struct device_ah *ah, struct error *error);
+
+    int (*create_srq)(const struct device_srq_attr *attr, void *user, struct device_srq **srq,
+                      struct error *error);
+    /* Only the limit can be changed; 0 disarms it. */
+    int (*set_srq_limit)(struct device_srq *srq, uint32_t limit, struct error *error);
+    int (*query_srq)(struct device_srq *srq, struct ibv_srq_attr *attr, struct error *error);
+    int (*destroy_srq)(struct device_srq *srq, struct error *error);
+
+    int (*create_qp)(struct device_context *context, const struct device_qp_attr *attr, void *user,
+                     struct device_qp **qp, struct error *error);
+    /* Another hold on an XRC target QP; destroy_qp() lets go, and the last one destroys it. */
+    int (*open_qp)(struct device_xrcd *xrcd, uint32_t qp_num, void *user, struct device_qp **qp,
+                   struct error *error);
+    /* Slow when `mask` has IBV_QP_AV or IBV_QP_ALT_PATH. */
+    int (*modify_qp)(struct device_qp *qp, const struct ibv_qp_attr *attr, unsigned mask,
+                     struct error *error);
+    /* Fills every attribute that the device can tell. */
+    int (*query_qp)(struct device_qp *qp, struct ibv_qp_attr *attr, struct error *error);
+    /* Its completions may stay in the CQs, where the daemon knows them by wr_id. */
+    int (*destroy_qp)(struct device_qp *qp, struct error *error);
+    int (*attach_mcast)(struct device_qp *qp, const union ibv_gid *gid, uint16_t lid,
+                        struct error *error);
+    int (*detach_mcast)(struct device_qp *qp, const union ibv_gid *gid, uint16_t lid,
+                        struct error *error);
+
+    /*
+     * Queues a request, which need not start before ring_send(). A bad key, range or length is not
+     * an error here: it fails in its turn, as a completion. Work posted in ERR is flushed.
+     */
+    int (*post_send)(struct device_qp *qp, const struct device_send_wr *wr, struct error *error);
+    /* Queues a request that fails in its turn with `status`, as if the device had found the fault.
+     */
+    int (*post_failure)(struct device_qp *qp, uint64_t wr_id, enum ibv_wc_status status,
+                        const char *reason);
+    /* Ends a batch of the two calls above. */
+    void (*ring_send)(struct device_qp *qp);
+    int (*post_recv)(struct device_qp *qp, const struct device_recv_wr *wr, struct error *error);
+    int (*post_srq_recv)(struct device_srq *srq, const struct device_recv_wr *wr,
+                         struct error *error);
+};
+
+/* The built-in device. NULL if memory ran out. */
+struct device *soft_device_new(void);
+
+/* Sets libibverbs' environment variables. Call it once, before any thread starts. */
+void ibverbs_prepare(void);
+/*
+ * Slow, and safe on several threads at once. Makes a new `struct device` for each device of the
+ * host, and returns how many; a host without RDMA has 0. The caller releases each and frees the
+ * array.
+ */
+int ibverbs_scan(struct device ***devices, struct error *error);

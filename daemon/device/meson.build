@@ -1,0 +1,2 @@
+subdir('soft')
+subdir('ibverbs')

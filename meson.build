@@ -1,0 +1,44 @@
+project(
+  'verbsd',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wno-unused-parameter',
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wvla',
+    '-fno-strict-aliasing',
+    '-fstack-protector-strong',
+  ),
+  language: 'c',
+)
+
+# Every include names its file from the top of the tree: "daemon/core/object.h".
+top_include = include_directories('.')
+
+ibverbs = dependency('libibverbs')
+rdmacm = dependency('librdmacm')
+# Clients take the types and constants of these libraries, never their code.
+ibverbs_headers = ibverbs.partial_dependency(compile_args: true, includes: true)
+protobuf_c = dependency('libprotobuf-c')
+threads = dependency('threads')
+
+subdir('proto')
+subdir('daemon')
+subdir('client')
+subdir('systemd')
+subdir('docs')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,5 @@
+cmocka = dependency('cmocka')
+
+subdir('unit')
+subdir('conformance')
+subdir('compat')
