@@ -1,0 +1,59 @@
+/*
+ * Makes a program's ordinary memory shareable with the daemon: its pages move into a memfd and
+ * stay at their addresses. docs/memory.md tells how, and what is refused.
+ *
+ * Both calls are thread-safe, leave errno alone and are no cancellation points. They are not
+ * async-signal-safe. The first adopt_range() installs fork handlers, and may install a SIGSEGV
+ * handler, so the library that contains this one must be linked with -z nodelete and -z now; the
+ * meson dependency sees to that.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define ADOPT_MAX_EXTENTS 1024
+
+/*
+ * A run of the range's bytes in a memfd. Boundaries between extents are page aligned, and the first
+ * offset has the page offset of the range's address.
+ */
+struct adopt_extent {
+    /* A huge, sparse tmpfs memfd, sealed against shrinking and growing. Borrowed from the hold. */
+    int fd;
+    /* Names that file: never zero, and never given to another file, in a forked child either. */
+    uint64_t file_id;
+    uint64_t file_size;
+    uint64_t offset;
+    uint64_t length;
+};
+
+/* Keeps a range's pages in their file. Read-only for the caller. */
+struct adopt_hold {
+    size_t extent_count;
+    const struct adopt_extent *extents; /* in address order; their lengths add up to the range's */
+};
+
+struct adopt_error {
+    char message[256]; /* one sentence, without a newline: the cause and the way around it */
+};
+
+/*
+ * Shares [address, address + length), which must be readable, and writable too if `writable`.
+ * Returns 0 and sets *hold, or fills *error and returns:
+ *
+ *   -EINVAL      the range is empty or wraps around
+ *   -EFAULT      part of it is not mapped, or lacks the rights
+ *   -EOPNOTSUPP  part of it is a kind of mapping that cannot be shared safely
+ *   -ENOMEM, -EMFILE and the like, when the process runs out of something
+ */
+int adopt_range(const void *address, size_t length, bool writable, struct adopt_hold **hold,
+                struct adopt_error *error);
+
+/*
+ * Frees a hold, once the daemon has stopped using its extents. Pages whose last hold this was
+ * become ordinary private memory. Accepts NULL. In a forked child, whose memory is all private, it
+ * only frees a hold that the parent made.
+ */
+void adopt_release(struct adopt_hold *hold);
