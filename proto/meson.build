@@ -1,0 +1,29 @@
+protocol_sources = custom_target(
+  'verbsd.pb-c',
+  input: 'verbsd.proto',
+  output: ['verbsd.pb-c.c', 'verbsd.pb-c.h'],
+  command: [
+    find_program('protoc-c'),
+    '--proto_path=@CURRENT_SOURCE_DIR@',
+    '--c_out=@OUTDIR@',
+    '@INPUT@',
+  ],
+)
+
+proto_lib = static_library(
+  'proto',
+  files('convert.c', 'frame.c', 'names.c', 'ring.c', 'work.c'),
+  protocol_sources,
+  include_directories: top_include,
+  dependencies: [protobuf_c, ibverbs_headers],
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+proto = declare_dependency(
+  link_with: proto_lib,
+  sources: protocol_sources[1],
+  include_directories: top_include,
+  dependencies: [protobuf_c, ibverbs_headers],
+)
+
+install_data('verbsd.proto', install_dir: get_option('datadir') / 'verbsd')

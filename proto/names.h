@@ -1,0 +1,33 @@
+/* String forms of verbs constants. Every string is static; a value with no name is "unknown". */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+const char *kind_name(unsigned kind);  /* "pd", "cm_id": for JSON and tables */
+const char *kind_label(unsigned kind); /* "PD", "connection id": for sentences */
+
+/* The constant without its prefix: "RDMA_WRITE", "RTS", "RC", "LOC_PROT_ERR". */
+const char *wr_opcode_name(unsigned opcode);
+const char *wc_opcode_name(unsigned opcode);
+const char *wc_status_name(unsigned status);
+const char *qp_state_name(unsigned state);
+const char *qp_type_name(unsigned type);
+const char *event_type_name(unsigned type);
+const char *port_state_name(unsigned state);
+
+/* What a status means, in a few words. */
+const char *wc_status_meaning(unsigned status);
+
+enum flag_set {
+    FLAGS_ACCESS,
+    FLAGS_SEND,
+    FLAGS_WC,
+    FLAGS_QP_ATTR,
+};
+
+/* Room for any set of flags. */
+#define FLAGS_TEXT_SIZE 512
+
+/* Whole constants: "IBV_QP_AV|IBV_QP_PORT|0x400000", or "0". Cuts to `size` and returns `text`. */
+const char *flags_text(enum flag_set set, uint32_t flags, char *text, size_t size);
