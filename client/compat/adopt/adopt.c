@@ -13,3 +13,7 @@ int adopt_range(const void *address, size_t length, bool writable, struct adopt_
 void adopt_release(struct adopt_hold *hold)
 {
 }
+
+void adopt_synchronize(void)
+{
+}

@@ -2,10 +2,9 @@
  * Makes a program's ordinary memory shareable with the daemon: its pages move into a memfd and
  * stay at their addresses. docs/memory.md tells how, and what is refused.
  *
- * Both calls are thread-safe, leave errno alone and are no cancellation points. They are not
- * async-signal-safe. The first adopt_range() installs fork handlers, and may install a SIGSEGV
- * handler, so the library that contains this one must be linked with -z nodelete and -z now; the
- * meson dependency sees to that.
+ * The calls are thread-safe, leave errno alone and are no cancellation points. They are not
+ * async-signal-safe. Loading this code installs fork handlers, ahead of any that the containing
+ * library installs, so a lock that is held around these calls may be taken in those.
  */
 #pragma once
 
@@ -57,3 +56,10 @@ int adopt_range(const void *address, size_t length, bool writable, struct adopt_
  * only frees a hold that the parent made.
  */
 void adopt_release(struct adopt_hold *hold);
+
+/*
+ * While one thread forks, the others work on private copies of some shared pages. This makes the
+ * program and the daemon agree on those again; at any other time it costs one load. Call it before
+ * posting any work request, and after taking completions, before the program sees them.
+ */
+void adopt_synchronize(void);
