@@ -1,0 +1,50 @@
+libverbsd_sources = files(
+  'error.c',
+)
+
+public_include = include_directories('../include')
+version_script = meson.current_source_dir() / 'libverbsd.map'
+
+libverbsd_static = static_library(
+  'verbsd-internal',
+  libverbsd_sources,
+  c_args: cc.get_supported_arguments('-fno-semantic-interposition'),
+  include_directories: public_include,
+  implicit_include_directories: false,
+  dependencies: [proto, threads],
+  pic: true,
+)
+
+# It cannot be unloaded, since fork() would then call handlers that are gone.
+libverbsd_shared = shared_library(
+  'verbsd',
+  link_whole: libverbsd_static,
+  link_args: ['-Wl,--version-script=' + version_script, '-Wl,-z,nodelete'],
+  link_depends: version_script,
+  dependencies: [proto, threads],
+  version: meson.project_version(),
+  install: true,
+)
+
+# The public interface, as any program gets it.
+libverbsd = declare_dependency(
+  link_with: libverbsd_shared,
+  include_directories: public_include,
+  dependencies: ibverbs_headers,
+)
+
+# The same, linked statically, with "client/lib/rpc.h".
+libverbsd_internal = declare_dependency(
+  link_with: libverbsd_static,
+  include_directories: public_include,
+  dependencies: [proto, threads],
+)
+
+install_headers('../include/verbsd.h')
+
+import('pkgconfig').generate(
+  name: 'verbsd',
+  description: 'RDMA verbs through the verbsd daemon',
+  version: meson.project_version(),
+  libraries: ['-L${libdir}', '-lverbsd'],
+)
