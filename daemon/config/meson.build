@@ -1,0 +1,6 @@
+config_lib = static_library(
+  'config',
+  files('config.c', 'keys.c', 'parse.c', 'print.c', 'resource.c', 'section.c', 'value.c'),
+  dependencies: [base, dependency('inih')],
+)
+config = declare_dependency(link_with: config_lib, dependencies: base)

@@ -1,0 +1,1 @@
+executable('test-config', 'test-config.c', dependencies: [config, cmocka])

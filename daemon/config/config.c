@@ -1,0 +1,191 @@
+/* What a configuration says about a client. */
+#include "daemon/config/settings.h"
+#include "proto/macros.h"
+
+#include <string.h>
+
+/* The outside's name for a [tenant] section. */
+struct tenant_config {
+    struct section section;
+};
+
+static bool lists_number(const struct items *items, uint32_t number)
+{
+    for (size_t i = 0; i < items->count; i++)
+        if (items->at[i].first <= number && number <= items->at[i].last)
+            return true;
+    return false;
+}
+
+static bool lists_name(const struct items *items, const char *name)
+{
+    for (size_t i = 0; i < items->count; i++)
+        if (!strcmp(items->at[i].text, name))
+            return true;
+    return false;
+}
+
+static bool is_member(const struct identity *who, gid_t group)
+{
+    for (size_t i = 0; i < who->group_count; i++)
+        if (who->groups[i] == group)
+            return true;
+    return who->gid == group;
+}
+
+static bool lists_anyone(const struct section *section)
+{
+    return section->values[KEY_USERS].count > 0 || section->values[KEY_GROUPS].count > 0;
+}
+
+static bool lists_identity(const struct section *section, const struct identity *who)
+{
+    const struct items *groups = &section->values[KEY_GROUPS];
+
+    for (size_t i = 0; i < groups->count; i++)
+        if (is_member(who, groups->at[i].first))
+            return true;
+    return lists_number(&section->values[KEY_USERS], who->uid);
+}
+
+static const struct section *find(const struct config *config, enum section_kind kind,
+                                  const char *name)
+{
+    for (size_t i = 0; name && i < config->of[kind].count; i++)
+        if (!strcmp(config->of[kind].at[i]->name.text, name))
+            return config->of[kind].at[i];
+    return NULL;
+}
+
+enum soft_mode config_soft_mode(const struct config *config)
+{
+    return config_only(config, SECTION_DAEMON)->values[KEY_SOFT].at->first;
+}
+
+int config_log_level(const struct config *config)
+{
+    return (int)config_only(config, SECTION_DAEMON)->values[KEY_LOG_LEVEL].at->first;
+}
+
+const struct limits *config_ceilings(const struct config *config)
+{
+    return &config_only(config, SECTION_CEILINGS)->limits;
+}
+
+size_t config_tenant_count(const struct config *config)
+{
+    return config->of[SECTION_TENANT].count;
+}
+
+const struct tenant_config *config_tenant_at(const struct config *config, size_t index)
+{
+    return container_of(config->of[SECTION_TENANT].at[index], struct tenant_config, section);
+}
+
+const char *tenant_name(const struct tenant_config *tenant)
+{
+    return tenant->section.name.text;
+}
+
+const char *tenant_socket(const struct tenant_config *tenant)
+{
+    return tenant->section.values[KEY_SOCKET].at->text;
+}
+
+bool config_admits(const struct config *config, const struct identity *who, uid_t daemon_uid)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+
+    if (who->tenant)
+        return tenant && (!lists_anyone(tenant) || lists_identity(tenant, who));
+    return who->uid == 0 || who->uid == daemon_uid ||
+           lists_identity(config_only(config, SECTION_ACCESS), who);
+}
+
+bool config_admits_others(const struct config *config)
+{
+    return lists_anyone(config_only(config, SECTION_ACCESS));
+}
+
+static void override(struct limits *quota, const struct section *section)
+{
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+        if (section->sets_limit[resource])
+            quota->of[resource] = section->limits.of[resource];
+}
+
+/* Among a user's groups the highest value counts, so that the order of sections does not. */
+static void override_by_groups(struct limits *quota, const struct sections *groups,
+                               const struct identity *who)
+{
+    struct section highest = {0};
+
+    for (size_t i = 0; i < groups->count; i++) {
+        const struct section *group = groups->at[i];
+
+        if (!is_member(who, group->name.first))
+            continue;
+        for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++) {
+            highest.sets_limit[resource] |= group->sets_limit[resource];
+            highest.limits.of[resource] =
+                MAX(highest.limits.of[resource], group->limits.of[resource]);
+        }
+    }
+    override(quota, &highest);
+}
+
+void config_quota(const struct config *config, const struct identity *who, struct limits *quota)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+    const struct sections *users = &config->of[SECTION_USER];
+
+    *quota = config_only(config, SECTION_QUOTA)->limits;
+    if (tenant)
+        override(quota, tenant);
+    if (who->tenant)
+        return;
+    override_by_groups(quota, &config->of[SECTION_GROUP], who);
+    for (size_t i = 0; i < users->count; i++)
+        if (users->at[i]->name.first == who->uid)
+            override(quota, users->at[i]);
+}
+
+bool config_allows_device(const struct config *config, const struct identity *who,
+                          const char *device)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+    const struct section *restriction = find(config, SECTION_DEVICE, device);
+
+    if (!who->tenant)
+        return !restriction || who->uid == 0 || lists_identity(restriction, who);
+    if (!tenant)
+        return false;
+    /* Ids mean little in a container, so a restricted device must be given to a tenant by name. */
+    if (tenant->values[KEY_DEVICES].count == 0)
+        return !restriction;
+    return lists_name(&tenant->values[KEY_DEVICES], device);
+}
+
+static const enum key fabric_keys[] = {
+    [FABRIC_GID_INDEX] = KEY_GID_INDEXES,
+    [FABRIC_PKEY] = KEY_PKEYS,
+    [FABRIC_TRAFFIC_CLASS] = KEY_TRAFFIC_CLASSES,
+};
+
+/* A tenant that a reload removed is allowed nothing. */
+bool config_restricts(const struct config *config, const struct identity *who,
+                      enum fabric_field field)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+
+    return tenant ? tenant->values[fabric_keys[field]].count > 0 : who->tenant != NULL;
+}
+
+bool config_allows(const struct config *config, const struct identity *who, enum fabric_field field,
+                   unsigned value)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+
+    return !config_restricts(config, who, field) ||
+           (tenant && lists_number(&tenant->values[fabric_keys[field]], value));
+}

@@ -1,0 +1,190 @@
+/* The sections and keys that exist, and what each accepts. */
+#include "daemon/config/settings.h"
+#include "daemon/config/value.h"
+#include "proto/macros.h"
+
+#include <grp.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+#include <syslog.h>
+
+#define ID_MAX (UINT32_MAX - 1)
+#define LOOKUP_MAX_BYTES (16 << 20) /* a group's entry lists all its members */
+#define TENANT_NAME_MAX 32
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+
+struct choice {
+    const char *word;
+    uint32_t value;
+};
+
+static int set_item(struct item *item, const char *text, uint64_t first, uint64_t last)
+{
+    *item = (struct item){.text = (char *)text, .first = first, .last = last};
+    return 0;
+}
+
+static int parse_choice(const char *word, const struct choice *choices, const char *expected,
+                        struct item *item, struct error *error)
+{
+    for (; choices->word; choices++)
+        if (!strcasecmp(word, choices->word))
+            return set_item(item, choices->word, choices->value, choices->value);
+    return refuse(error, EINVAL, "'%s' is not %s", word, expected);
+}
+
+static int parse_soft(char *word, struct item *item, struct error *error)
+{
+    static const struct choice choices[] = {
+        {"auto", SOFT_AUTO}, {"on", SOFT_ON},  {"yes", SOFT_ON},    {"true", SOFT_ON},
+        {"off", SOFT_OFF},   {"no", SOFT_OFF}, {"false", SOFT_OFF}, {NULL, 0},
+    };
+
+    return parse_choice(word, choices, "auto, on or off", item, error);
+}
+
+static int parse_log_level(char *word, struct item *item, struct error *error)
+{
+    static const struct choice choices[] = {
+        {"error", LOG_ERR},     {"err", LOG_ERR},   {"warning", LOG_WARNING}, {"warn", LOG_WARNING},
+        {"notice", LOG_NOTICE}, {"info", LOG_INFO}, {"debug", LOG_DEBUG},     {NULL, 0},
+    };
+
+    return parse_choice(word, choices, "error, warning, notice, info or debug", item, error);
+}
+
+static int parse_socket(char *word, struct item *item, struct error *error)
+{
+    size_t longest = sizeof(((struct sockaddr_un *)NULL)->sun_path) - 1;
+    size_t length = strlen(word);
+
+    if (word[0] != '/' || word[length - 1] == '/' || strpbrk(word, "\"'"))
+        return refuse(error, EINVAL, "'%s' is not the absolute path of a file", word);
+    if (length > longest)
+        return refuse(error, EINVAL, "a socket's path has at most %zu bytes, not %zu", longest,
+                      length);
+    return set_item(item, word, 0, 0);
+}
+
+/* Returns a positive errno, as the C library does, and ENOENT for an unknown name. */
+static int look_up_in(char *buffer, size_t size, const char *name, bool is_group, uint64_t *id)
+{
+    struct passwd user, *found_user = NULL;
+    struct group group, *found_group = NULL;
+    int result = is_group ? getgrnam_r(name, &group, buffer, size, &found_group)
+                          : getpwnam_r(name, &user, buffer, size, &found_user);
+
+    if (!found_user && !found_group)
+        return result ? result : ENOENT;
+    *id = found_user ? found_user->pw_uid : found_group->gr_gid;
+    return 0;
+}
+
+static int parse_id(const char *word, bool is_group, struct item *item, struct error *error)
+{
+    const char *kind = is_group ? "group" : "user";
+    const char *cursor = word;
+    int result = ERANGE;
+    uint64_t id = 0;
+
+    if (value_scan_number(&cursor, &id) && !*cursor && id <= ID_MAX)
+        return set_item(item, word, id, id);
+    for (size_t size = 4096; result == ERANGE && size <= LOOKUP_MAX_BYTES; size *= 4) {
+        char *buffer = malloc(size);
+
+        if (!buffer)
+            return refuse_no_memory(error);
+        result = look_up_in(buffer, size, word, is_group, &id);
+        free(buffer);
+    }
+    if (result == ENOENT)
+        return refuse(error, EINVAL, "there is no %s '%s'", kind, word);
+    if (result)
+        return refuse(error, result, "cannot look up %s '%s': %s", kind, word, strerror(result));
+    return set_item(item, word, id, id);
+}
+
+static int parse_user(char *word, struct item *item, struct error *error)
+{
+    return parse_id(word, false, item, error);
+}
+
+static int parse_group(char *word, struct item *item, struct error *error)
+{
+    return parse_id(word, true, item, error);
+}
+
+static int parse_user_or_all(char *word, struct item *item, struct error *error)
+{
+    return strcmp(word, "*") ? parse_user(word, item, error) : set_item(item, word, 0, ID_MAX);
+}
+
+static int parse_name(char *word, struct item *item, struct error *error)
+{
+    if (word[0] == '\0' || word[0] == '.' || word[strspn(word, NAME_CHARACTERS)] != '\0')
+        return refuse(error, EINVAL,
+                      "'%s' is not a name: use letters, digits, '_', '-' and, but not first, '.'",
+                      word);
+    return set_item(item, word, 0, 0);
+}
+
+static int parse_tenant_name(char *word, struct item *item, struct error *error)
+{
+    if (strlen(word) > TENANT_NAME_MAX)
+        return refuse(error, EINVAL, "a tenant's name has at most %d characters", TENANT_NAME_MAX);
+    return parse_name(word, item, error);
+}
+
+static int parse_range(const char *word, unsigned highest, struct item *item, struct error *error)
+{
+    const char *cursor = word;
+    uint64_t first = 0, last;
+    bool valid = value_scan_number(&cursor, &first);
+
+    last = first;
+    if (valid && *cursor == '-') {
+        cursor++;
+        valid = value_scan_number(&cursor, &last);
+    }
+    if (!valid || *cursor || first > last || last > highest)
+        return refuse(error, EINVAL, "'%s' is not a number from 0 to %u, or a range such as 1-3",
+                      word, highest);
+    return set_item(item, word, first, last);
+}
+
+static int parse_8_bit_range(char *word, struct item *item, struct error *error)
+{
+    return parse_range(word, UINT8_MAX, item, error);
+}
+
+static int parse_16_bit_range(char *word, struct item *item, struct error *error)
+{
+    return parse_range(word, UINT16_MAX, item, error);
+}
+
+#define IN(kind) (1U << SECTION_##kind)
+
+const struct key_type key_types[KEY_COUNT] = {
+    [KEY_SOFT] = {"soft", IN(DAEMON), false, parse_soft},
+    [KEY_LOG_LEVEL] = {"log_level", IN(DAEMON), false, parse_log_level},
+    [KEY_SOCKET] = {"socket", IN(TENANT), false, parse_socket},
+    [KEY_USERS] = {"users", IN(ACCESS) | IN(DEVICE) | IN(TENANT), true, parse_user_or_all},
+    [KEY_GROUPS] = {"groups", IN(ACCESS) | IN(DEVICE) | IN(TENANT), true, parse_group},
+    [KEY_DEVICES] = {"devices", IN(TENANT), true, parse_name},
+    [KEY_GID_INDEXES] = {"gid_indexes", IN(TENANT), true, parse_8_bit_range},
+    [KEY_PKEYS] = {"pkeys", IN(TENANT), true, parse_16_bit_range},
+    [KEY_TRAFFIC_CLASSES] = {"traffic_classes", IN(TENANT), true, parse_8_bit_range},
+};
+
+const struct section_type section_types[SECTION_KIND_COUNT] = {
+    [SECTION_DAEMON] = {"daemon", NULL, false},
+    [SECTION_ACCESS] = {"access", NULL, false},
+    [SECTION_CEILINGS] = {"ceilings", NULL, true},
+    [SECTION_QUOTA] = {"quota", NULL, true},
+    [SECTION_USER] = {"user", parse_user, true},
+    [SECTION_GROUP] = {"group", parse_group, true},
+    [SECTION_DEVICE] = {"device", parse_name, false},
+    [SECTION_TENANT] = {"tenant", parse_tenant_name, true},
+};
