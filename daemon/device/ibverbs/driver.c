@@ -1,0 +1,80 @@
+/* Which provider is behind a device, and whether it can be trusted with other processes' work. */
+#include "daemon/device/ibverbs/backend.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* docs/devices.md lists what to look for in a provider's source before it is added here. */
+static const struct ibverbs_driver drivers[] = {
+    {
+        .name = "rxe",
+        .mappings_per_queue = 1,
+        .unbind_needs_mr = true,
+        .lazy_flush = true,
+        .fragile_windows = true,
+    },
+    {.name = "mlx4", .mappings_per_context = 4, .mappings_per_queue = 2, .unbind_needs_mr = true},
+    {.name = "mlx5", .mappings_per_context = 16, .mappings_per_queue = 2},
+    {
+        .name = "siw",
+        .unsupported = "siw ignores the address that a region is registered under, so clients' "
+                       "addresses would not reach their memory",
+    },
+    {
+        .name = "hns",
+        .unsupported = "the hns provider copies small messages to the address in a receive "
+                       "request, which would let a client write to the daemon's memory",
+    },
+};
+
+static const struct ibverbs_driver unreviewed = {
+    .unsupported = "its provider is not one that is known to be safe with addresses from another "
+                   "process (rxe, mlx4 and mlx5 are)",
+};
+
+/* libibverbs does not tell, and a device's own name is the administrator's choice. */
+static void read_driver_name(const struct ibv_device *device, char *name, size_t size)
+{
+    char path[IBV_SYSFS_PATH_MAX + 16], target[PATH_MAX];
+    const char *found = "unknown";
+    ssize_t length;
+
+    snprintf(path, sizeof(path), "%s/device/driver", device->ibdev_path);
+    length = readlink(path, target, sizeof(target) - 1);
+    if (length > 0) {
+        target[length] = '\0';
+        found = basename(target);
+    }
+
+    /* The software devices have no driver of their own there. Only rxe has this attribute. */
+    snprintf(path, sizeof(path), "%s/parent", device->ibdev_path);
+    if (device->transport_type == IBV_TRANSPORT_IB && access(path, F_OK) == 0)
+        found = "rxe";
+    else if (device->transport_type == IBV_TRANSPORT_IWARP && length <= 0)
+        found = "siw";
+    snprintf(name, size, "%.*s", (int)size - 1, found);
+}
+
+/* The kernel's names go on after the provider's: mlx5_core, mlx5_core.sf, hns3. */
+static bool is_named(const struct ibverbs_driver *driver, const char *name)
+{
+    return strncmp(name, driver->name, strlen(driver->name)) == 0;
+}
+
+const struct ibverbs_driver *ibverbs_identify(const struct ibv_device *device, char *name,
+                                              size_t size)
+{
+    read_driver_name(device, name, size);
+    for (size_t i = 0; i < ARRAY_SIZE(drivers); i++) {
+        /* Older kernels show the network card's driver for a siw device on top of it. */
+        bool borrowed = !drivers[i].unsupported && device->transport_type != IBV_TRANSPORT_IB;
+
+        if (is_named(&drivers[i], name) && !borrowed) {
+            snprintf(name, size, "%s", drivers[i].name);
+            return &drivers[i];
+        }
+    }
+    return &unreviewed;
+}
