@@ -1,0 +1,159 @@
+#include "client/cli/output.h"
+
+#include "client/cli/command.h"
+#include "proto/macros.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct word word_of(const char *format, ...)
+{
+    struct word word;
+    va_list values;
+
+    va_start(values, format);
+    vsnprintf(word.text, sizeof(word.text), format, values);
+    va_end(values);
+    return word;
+}
+
+struct word size_word(uint64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    size_t unit = 0;
+    uint64_t scale = 1;
+
+    for (; bytes / scale >= 1024; scale *= 1024)
+        unit++;
+    return word_of("%.*f %s", bytes % scale ? 1 : 0, (double)bytes / (double)scale, units[unit]);
+}
+
+struct word count_word(uint64_t count, const char *noun)
+{
+    return word_of("%" PRIu64 " %s%s", count, noun, count == 1 ? "" : "s");
+}
+
+struct word user_word(uid_t uid)
+{
+    /* A look-up may go over the network, and the same user comes many times in a row. */
+    static struct word name;
+    static uid_t named;
+
+    if (!name.text[0] || named != uid) {
+        const struct passwd *entry = getpwuid(uid);
+
+        name = entry ? word_of("%s", entry->pw_name) : word_of("%u", uid);
+        named = uid;
+    }
+    return name;
+}
+
+char *inert_copy(const char *text)
+{
+    char *copy = allocated(calloc(strlen(text) + 1, strlen("\\xNN"))), *end = copy;
+
+    for (const unsigned char *byte = (const unsigned char *)text; *byte; byte++) {
+        if (*byte >= ' ' && *byte <= '~')
+            *end++ = (char)*byte;
+        else
+            end += sprintf(end, "\\x%02x", *byte);
+    }
+    return copy;
+}
+
+void print_inert(FILE *stream, const char *text)
+{
+    char *copy = inert_copy(text);
+
+    fputs(copy, stream);
+    free(copy);
+}
+
+struct libscols_table *table_new(const struct column *columns)
+{
+    struct libscols_table *table = allocated(scols_new_table());
+
+    /* The cells are escaped already, and it would escape their backslashes again. */
+    scols_table_enable_noencoding(table, 1);
+    for (; columns->title; columns++)
+        allocated(scols_table_new_column(table, columns->title, 0, columns->flags));
+    return table;
+}
+
+struct libscols_line *table_add(struct libscols_table *table, struct libscols_line *parent,
+                                const char *const *cells)
+{
+    struct libscols_line *line = allocated(scols_table_new_line(table, parent));
+
+    for (size_t i = 0; i < scols_table_get_ncols(table); i++)
+        if (cells[i])
+            scols_line_refer_data(line, i, inert_copy(cells[i]));
+    return line;
+}
+
+void table_finish(struct libscols_table *table)
+{
+    if (!scols_table_is_empty(table) && scols_print_table(table) < 0)
+        exit(fail("cannot print the table"));
+    scols_unref_table(table);
+}
+
+json_t *text_json(const char *text)
+{
+    char *copy = inert_copy(text);
+    json_t *value = json_string(copy);
+
+    free(copy);
+    return value;
+}
+
+json_t *optional_text_json(const char *text)
+{
+    return text[0] ? text_json(text) : json_null();
+}
+
+json_t *count_json(uint64_t count)
+{
+    return json_integer((json_int_t)MIN(count, INT64_MAX));
+}
+
+json_t *hex_json(uint64_t value)
+{
+    return json_sprintf("0x%" PRIx64, value);
+}
+
+/* jansson refuses a NULL container or value, so its allocation failures all end up here. */
+void put_json(json_t *object, const char *key, json_t *value)
+{
+    char *inert_key = inert_copy(key);
+
+    allocated(json_object_set_new(object, inert_key, value) == 0 ? object : NULL);
+    free(inert_key);
+}
+
+void append_json(json_t *array, json_t *value)
+{
+    allocated(json_array_append_new(array, value) == 0 ? array : NULL);
+}
+
+static void dump_json(json_t *value, size_t flags)
+{
+    char *text = allocated(json_dumps(value, flags));
+
+    puts(text);
+    free(text);
+    json_decref(value);
+}
+
+void print_json(json_t *value)
+{
+    dump_json(value, JSON_INDENT(2));
+}
+
+void print_json_line(json_t *value)
+{
+    dump_json(value, JSON_COMPACT);
+}

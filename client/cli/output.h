@@ -1,0 +1,51 @@
+/* Text, tables and JSON. Whatever passes through here comes out as printable ASCII. */
+#pragma once
+
+#include <jansson.h>
+#include <libsmartcols.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/types.h>
+
+/* A short string by value, so that it can be made among a call's arguments. */
+struct word {
+    char text[128];
+};
+
+__attribute__((format(printf, 1, 2))) struct word word_of(const char *format, ...);
+/* "512 B", "1.5 MiB" */
+struct word size_word(uint64_t bytes);
+/* "1 client", "2 clients" */
+struct word count_word(uint64_t count, const char *noun);
+/* The name, or else the number. */
+struct word user_word(uid_t uid);
+
+/* A copy to free, with every byte that is not printable ASCII as \xNN. */
+char *inert_copy(const char *text);
+void print_inert(FILE *stream, const char *text);
+
+struct column {
+    const char *title;
+    int flags; /* SCOLS_FL_* */
+};
+
+/* `columns` ends with an empty one. */
+struct libscols_table *table_new(const struct column *columns);
+/* `cells` has one text, or NULL, for each column. */
+struct libscols_line *table_add(struct libscols_table *table, struct libscols_line *parent,
+                                const char *const *cells);
+/* Prints the table, unless it has no rows, and frees it. */
+void table_finish(struct libscols_table *table);
+
+json_t *text_json(const char *text);
+/* null for "". */
+json_t *optional_text_json(const char *text);
+/* Stops at 2^63 - 1, as jansson does. */
+json_t *count_json(uint64_t count);
+/* A string, since many JSON readers round numbers past 2^53. */
+json_t *hex_json(uint64_t value);
+/* These take over `value`. print_json() indents it, and print_json_line() does not. */
+void put_json(json_t *object, const char *key, json_t *value);
+void append_json(json_t *array, json_t *value);
+void print_json(json_t *value);
+void print_json_line(json_t *value);
