@@ -37,6 +37,10 @@ struct ibverbs_driver {
     /* Cannot destroy a QP that a type 2 window is bound to, nor invalidate a window that is free.
      */
     bool fragile_windows;
+    /* Stops retrying earlier sends, for good, as soon as it sees a bad one. */
+    bool hasty_errors;
+    /* Marks an invalidation with the kernel's flag, which is IBV_WC_IP_CSUM_OK to libibverbs. */
+    bool kernel_invalidate_flag;
 };
 
 struct ibverbs_device {
@@ -89,7 +93,9 @@ struct ibverbs_batch {
 struct ibverbs_decoy {
     struct ibv_pd *pd;
     struct ibv_mr *mr;
-    struct ibv_ah *ah; /* made when first needed */
+    /* Made when first needed. */
+    struct ibv_ah *ah;
+    struct ibv_mw *mw;
 };
 
 struct ibverbs_context {
@@ -236,8 +242,8 @@ int ibverbs_object_destroy(struct device_context *context, struct ibverbs_object
 int ibverbs_decoy_init(struct ibverbs_context *context, struct error *error);
 void ibverbs_decoy_deinit(struct ibverbs_decoy *decoy);
 struct ibv_sge ibverbs_decoy_sge(const struct ibverbs_context *context, uint32_t length);
-/* NULL if the device will not make one. */
-struct ibv_ah *ibverbs_decoy_ah(struct ibverbs_context *context);
+/* Overwrites all but wr_id. `sge` lasts as long as the request. False for want of an AH. */
+bool ibverbs_decoy_send(struct ibverbs_qp *qp, struct ibv_send_wr *request, struct ibv_sge *sge);
 
 /* note.c. Without memory there is no note, and the completion keeps the device's status. */
 struct ibverbs_note *ibverbs_note_new(uint64_t wr_id, enum ibv_wc_status status,

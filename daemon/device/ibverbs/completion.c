@@ -244,6 +244,8 @@ static bool apply_note(struct ibverbs_cq *cq, struct device_wc *completion)
 
 static void inspect_success(struct ibverbs_context *context, struct ibv_wc *wc)
 {
+    if (context->driver->kernel_invalidate_flag && (wc->wc_flags & IBV_WC_IP_CSUM_OK))
+        wc->wc_flags |= IBV_WC_WITH_INV;
     wc->wc_flags &= OFFERED_RESULT_FLAGS;
     if (!(wc->opcode & IBV_WC_RECV))
         return;

@@ -14,6 +14,8 @@ static const struct ibverbs_driver drivers[] = {
         .unbind_needs_mr = true,
         .lazy_flush = true,
         .fragile_windows = true,
+        .hasty_errors = true,
+        .kernel_invalidate_flag = true,
     },
     {.name = "mlx4", .mappings_per_context = 4, .mappings_per_queue = 2, .unbind_needs_mr = true},
     {.name = "mlx5", .mappings_per_context = 16, .mappings_per_queue = 2},

@@ -234,7 +234,7 @@ static void move_to_error(struct ibverbs_qp *qp)
 {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
 
-    /* Allowed from every state, so it fails only with the device, which has its own event. */
+    /* Fails only in RESET, which holds no work, or with the device, which has its own event. */
     ibv_modify_qp(qp->object.qp, &attr, IBV_QP_STATE);
 }
 

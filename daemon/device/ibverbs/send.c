@@ -13,25 +13,6 @@ static bool is_atomic(enum ibv_wr_opcode opcode)
     return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
-/* False if there is no way to, for want of an AH. `sge` must last as long as the request. */
-static bool make_decoy(struct ibverbs_qp *qp, struct ibv_send_wr *request, struct ibv_sge *sge)
-{
-    struct ibverbs_context *context = context_of(qp->base.context);
-
-    *sge = ibverbs_decoy_sge(context, 1);
-    *request = (struct ibv_send_wr){
-        .wr_id = request->wr_id,
-        .opcode = IBV_WR_SEND,
-        .send_flags = IBV_SEND_SIGNALED,
-        .sg_list = sge,
-        .num_sge = 1,
-    };
-    if (qp->object.qp->qp_type != IBV_QPT_UD)
-        return true;
-    request->wr.ud.ah = ibverbs_decoy_ah(context);
-    return request->wr.ud.ah != NULL;
-}
-
 /*
  * Returns the first request that the provider did not queue, or NULL. rxe can fail without naming
  * one, when it has queued them all and the device is gone.
@@ -78,7 +59,7 @@ static bool replace_refused(struct ibverbs_qp *qp, struct ibv_send_wr *request, 
     } else {
         ibverbs_explain(qp->base.context->device, code, &why, "take the request");
     }
-    if (!make_decoy(qp, request, &sge) || post_chain(qp, request, &code)) {
+    if (!ibverbs_decoy_send(qp, request, &sge) || post_chain(qp, request, &code)) {
         fail_directly(qp, request->wr_id, status, why.text);
         return false;
     }
@@ -146,7 +127,7 @@ int ibverbs_post_failure(struct device_qp *base, uint64_t wr_id, enum ibv_wc_sta
     struct ibverbs_qp *qp = qp_of(base);
     struct ibv_send_wr *request = reserve(qp, wr_id, 1, 0);
 
-    if (!qp->bypassed && make_decoy(qp, request, request->sg_list)) {
+    if (!qp->bypassed && ibverbs_decoy_send(qp, request, request->sg_list)) {
         commit(&context->batch, request);
         ibverbs_note_failure(context, &qp->notebook, wr_id, status, reason);
     } else {
