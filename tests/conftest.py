@@ -13,7 +13,7 @@ def pytest_configure(config):
     os.environ.update(SANITIZER_OPTIONS)
     # A test must never reach a daemon that it did not start, nor the caller's service manager.
     os.environ["VERBSD_SOCKET"] = "/nonexistent/verbsd.sock"
-    for name in ("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC", "LISTEN_FDS"):
+    for name in ("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC", "VERBSD_LOG_LEVEL"):
         os.environ.pop(name, None)
     for plugin in ("cmocka", "guest", "summary"):
         config.pluginmanager.import_plugin(f"harness.{plugin}")

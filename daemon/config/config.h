@@ -17,6 +17,7 @@ enum soft_mode {
     SOFT_AUTO,
     SOFT_ON,
     SOFT_OFF,
+    SOFT_ONLY, /* soft0, and none of the host's devices */
 };
 
 /* Who is connected, as the kernel and the socket tell it. */

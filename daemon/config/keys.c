@@ -38,11 +38,12 @@ static int parse_choice(const char *word, const struct choice *choices, const ch
 static int parse_soft(char *word, struct item *item, struct error *error)
 {
     static const struct choice choices[] = {
-        {"auto", SOFT_AUTO}, {"on", SOFT_ON},  {"yes", SOFT_ON},    {"true", SOFT_ON},
-        {"off", SOFT_OFF},   {"no", SOFT_OFF}, {"false", SOFT_OFF}, {NULL, 0},
+        {"auto", SOFT_AUTO}, {"on", SOFT_ON},     {"yes", SOFT_ON},
+        {"true", SOFT_ON},   {"off", SOFT_OFF},   {"no", SOFT_OFF},
+        {"false", SOFT_OFF}, {"only", SOFT_ONLY}, {NULL, 0},
     };
 
-    return parse_choice(word, choices, "auto, on or off", item, error);
+    return parse_choice(word, choices, "auto, on, off or only", item, error);
 }
 
 static int parse_log_level(char *word, struct item *item, struct error *error)

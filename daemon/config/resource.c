@@ -30,7 +30,7 @@ static const struct {
     [RESOURCE_QUEUE_BYTES] = {"queue_bytes", 4 * GIB, 16 * GIB, true},
     /* The kernel allows a process 65,530 by default, and the daemon needs some itself. */
     [RESOURCE_MAPPINGS] = {"mappings", 16384, 60000},
-    [RESOURCE_DESCRIPTORS] = {"descriptors", 8192, 65536},
+    [RESOURCE_DESCRIPTORS] = {"descriptors", 16384, 65536},
     [RESOURCE_REPLY_BYTES] = {"reply_bytes", 16 * MIB, 256 * MIB, true},
 };
 

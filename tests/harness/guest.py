@@ -47,6 +47,13 @@ class _Recorder:
                 os.fsync(reports.fileno())  # keep it even if the next test brings the guest down
 
 
+def _prepare(machine: str, items: list[pytest.Item]) -> None:
+    """Calls, once each, the functions that markers name with `on_host=`: slow work, like builds."""
+    markers = [marker for item in items for marker in item.iter_markers(machine)]
+    for step in {marker.kwargs["on_host"] for marker in markers if marker.kwargs}:
+        step()
+
+
 def _boot(machine: str, items: list[pytest.Item]) -> tuple[list[Any], str]:
     """Returns the guest's reports and its output."""
     files = sorted({str(item.path) for item in items})
@@ -72,7 +79,11 @@ def _run_in_guest(config: pytest.Config, machine: str, items: list[pytest.Item])
     terminal.ensure_newline()
     terminal.write_line(f"booting the virtual machine for {len(items)} tests marked {machine}")
     terminal.flush()
-    reports, output = _boot(machine, items)
+    try:
+        _prepare(machine, items)
+        reports, output = _boot(machine, items)
+    except (AssertionError, OSError) as failure:
+        reports, output = [], str(failure)
 
     unfinished = {item.nodeid: item for item in items}
     for data in reports:
@@ -87,7 +98,7 @@ def _run_in_guest(config: pytest.Config, machine: str, items: list[pytest.Item])
 
     details = f":\n{output[-8000:]}"
     for item in unfinished.values():
-        cause = f"the virtual machine ended without a result for this test{details}"
+        cause = f"the virtual machine gave no result for this test{details}"
         config.hook.pytest_runtest_logreport(
             report=pytest.TestReport(item.nodeid, item.location, {}, "failed", cause, "call"))
         details = ""

@@ -117,7 +117,7 @@ static void errors_name_the_line_and_the_cause(void **state)
         {"[tenant a]\nusers = \"\"", "file:2: there is no user ''"},
         {"[quota]\nqps = 1\nQPS = 2", "file:3: qps is already set"},
         {"[daemon]\nsoft = on\nsoft = off", "file:3: soft is already set"},
-        {"[daemon]\nsoft = maybe", "file:2: 'maybe' is not auto, on or off"},
+        {"[daemon]\nsoft = maybe", "file:2: 'maybe' is not auto, on, off or only"},
         {"[quota]\nqps = -1", "file:2: '-1' is not a count"},
         {"[quota]\nqps = 16,384", "file:2: '16,384' is not a count"},
         {"[quota]\nqps = 16k", "file:2: '16k' is not a count"},
