@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Completion for verbsctl and verbsd. Commands and options come from --help, so they stay current.
+
+_verbsd_offer() {
+    mapfile -t COMPREPLY < <(compgen "$@" -- "${COMP_WORDS[COMP_CWORD]#=}")
+}
+
+_verbsd_options() {
+    "$@" --help 2>/dev/null | grep -oE -- '^ +(-., )?--[a-z-]+' | grep -oE -- '--.*'
+}
+
+# Fails unless the word being completed is an option's value.
+_verbsd_value() {
+    local option=${COMP_WORDS[COMP_CWORD - 1]}
+
+    # bash splits --option=value into three words.
+    [[ $option != = ]] || option=${COMP_WORDS[COMP_CWORD - 2]}
+    case $option in
+    --socket | --config)
+        compopt -o filenames 2>/dev/null
+        _verbsd_offer -f
+        ;;
+    --user) _verbsd_offer -u ;;
+    --pid) _verbsd_offer -W "$(cd /proc && echo [0-9]*)" ;;
+    --soft) _verbsd_offer -W 'auto on off only' ;;
+    # Not from the daemon: asking would start it.
+    --device) _verbsd_offer -W "soft0 $(command ls /sys/class/infiniband 2>/dev/null)" ;;
+    *) return 1 ;;
+    esac
+}
+
+_verbsd() {
+    _verbsd_value || _verbsd_offer -W "$(_verbsd_options "$1")"
+}
+
+_verbsctl() {
+    local commands command='' word index
+
+    commands=$("$1" --help 2>/dev/null | sed -n 's/^  \([a-z]\+\)  .*/\1/p')
+    for ((index = 1; index < COMP_CWORD; index++)); do
+        word=${COMP_WORDS[index]}
+        if [[ $command == run && $word == -- ]]; then
+            if declare -F _command_offset >/dev/null; then
+                _command_offset $((index + 1))
+            else
+                _verbsd_offer -c
+            fi
+            return
+        fi
+        if [[ -z $command ]] && grep -qxF -- "$word" <<<"$commands"; then
+            command=$word
+        fi
+    done
+    _verbsd_value && return
+    [[ -z $command ]] || commands=
+    _verbsd_offer -W "$commands $(_verbsd_options "$1" ${command:+"$command"})"
+}
+
+complete -F _verbsctl verbsctl
+complete -F _verbsd verbsd

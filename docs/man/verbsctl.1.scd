@@ -1,0 +1,88 @@
+verbsctl(1)
+
+# NAME
+
+verbsctl - watch, test and use the RDMA verbs daemon
+
+# SYNOPSIS
+
+*verbsctl* [*--socket* _path_] _command_ [_option_...]
+
+# DESCRIPTION
+
+On the daemon's main socket, root sees every client and any other user sees
+their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
+
+# COMMANDS
+
+*devices* [*--json*]
+	List the devices that you may open.
+
+*tree* [*--json*] [*--pid* _pid_] [*--user* _user_] [*--device* _name_]
+	Show clients and their objects, with keys, QP states and peers.
+
+*status* [*--json*]
+	Show totals, and use against each quota.
+
+*selftest* [*--device* _name_]
+	Have two processes exchange and verify data, kill one that holds an object
+	of every kind, and check that its objects are gone. Without *--device*, do
+	so on every usable device.
+
+*kick* _client_... ++
+*kick* [*--pid* _pid_] [*--user* _user_]
+	Disconnect clients, which destroys their objects. *tree* shows their
+	numbers.
+
+*watch* [*--json*] [*--pid* _pid_] [*--user* _user_] [*--device* _name_]
+	Follow connects, creates, destroys, failures with their causes, and what
+	each client left behind.
+
+*metrics*
+	Print objects, bytes, operations and refusals, by user and device, in
+	Prometheus text format.
+
+*run* [*--private*] [*--explain*] [*--*] _program_ [_argument_...]
+	Run an unmodified verbs program, and its children, through the daemon.
+	Signals and the exit status are passed on.
+
+# OPTIONS
+
+*--socket* _path_
+	Use this socket instead of *$VERBSD_SOCKET* or _/run/verbsd/verbsd.sock_.
+
+*--json*
+	Print JSON.
+
+*--pid* _pid_, *--user* _user_, *--device* _name_
+	Only this process, this user (a name or a number), or this device.
+
+*--private*
+	Start a daemon with soft0 for just this program. It needs no privilege and
+	no set-up.
+
+*--explain*
+	Print the cause of each failed completion and refused destroy, and what
+	each process left undestroyed.
+
+*-h*, *--help*, *--version*
+	Print the usage or the version.
+
+# EXIT STATUS
+
+0 on success, 1 on failure, 2 for a wrong command line. *run* exits as its
+program does.
+
+# EXAMPLES
+
+Run a verbs program on a machine that has no RDMA:
+
+	verbsctl run --private -- ibv_devinfo
+
+See what one process holds:
+
+	verbsctl tree --pid 4242
+
+# SEE ALSO
+
+*libverbsd*(3), *verbsd.conf*(5), *verbsd*(8)

@@ -1,0 +1,78 @@
+verbsd(8)
+
+# NAME
+
+verbsd - own RDMA verbs objects for other processes
+
+# SYNOPSIS
+
+*verbsd* [*--socket* _path_] [*--config* _file_] [*--soft*=_mode_] [*--check-config*]
+
+# DESCRIPTION
+
+*verbsd* creates and holds RDMA verbs objects for its clients, and carries their
+work through shared memory. A client needs only the daemon's Unix socket: no
+device node, no locked-memory limit and no vendor library. When a client goes
+away, all that it made is destroyed.
+
+It offers the host's RDMA devices, and *soft0*, a built-in device that carries
+traffic between the daemon's own clients and needs no hardware.
+
+The daemon stays in the foreground and runs as any user. Under systemd it takes
+its socket from _verbsd.socket_, reports readiness, feeds the watchdog and logs
+to the journal.
+
+Quotas bound what each user or tenant holds. Bandwidth is not limited. Stopping
+or restarting the daemon ends every connection and destroys its objects.
+
+# OPTIONS
+
+*--socket* _path_
+	Listen here. A stale socket file is replaced; a live one stops the daemon
+	from starting.
+
+*--config* _file_
+	Read this file, which must exist, instead of _/etc/verbsd/verbsd.conf_.
+
+*--soft*=*auto*|*on*|*off*|*only*
+	When to offer soft0: if the host has no RDMA device, always, never, or
+	instead of the host's devices. Overrides the configuration.
+
+*--check-config*
+	Print the effective settings and exit. If the file is wrong, print its
+	name, the line and the cause, and fail.
+
+*--help*, *--version*
+	Print the usage or the version.
+
+# SIGNALS
+
+*SIGHUP*
+	Read the configuration again. A bad file is logged and changes nothing; a
+	good one drops no client.
+
+*SIGTERM*, *SIGINT*
+	Destroy every client's objects and exit with 0.
+
+# ENVIRONMENT
+
+*VERBSD_SOCKET*
+	The socket, unless *--socket* is given.
+
+*VERBSD_LOG_LEVEL*
+	Overrides *log_level* in the configuration.
+
+# FILES
+
+_/run/verbsd/verbsd.sock_
+	The default socket.
+
+_/run/verbsd/tenants/NAME/verbsd.sock_
+	A tenant's default socket.
+
+_/etc/verbsd/verbsd.conf_
+	The configuration. Without one, root and the daemon's own user may connect.
+
+# SEE ALSO
+
+*verbsctl*(1), *libverbsd*(3), *verbsd.conf*(5)

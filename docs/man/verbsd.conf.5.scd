@@ -1,0 +1,111 @@
+verbsd.conf(5)
+
+# NAME
+
+verbsd.conf - who may use verbsd, and how much
+
+# SYNOPSIS
+
+_/etc/verbsd/verbsd.conf_
+
+# DESCRIPTION
+
+An INI file in UTF-8, of *[section]* and *key = value* lines. It is optional.
+*verbsd --check-config* prints every effective setting, defaults included.
+
+Comments begin with *#* or *;*, at the start of a line or after a space. Letter
+case does not matter in section kinds, keys and units. Values may be quoted.
+Lists are separated by commas or spaces, and continue if their key is repeated.
+Users and groups are names, looked up when the file is read, or numbers. An
+unknown section, key, user or group is an error.
+
+# [daemon]
+
+*soft* = *auto*|*on*|*off*|*only*
+	When to offer the built-in device, soft0: if the host has no RDMA device
+	(the default), always, never, or instead of the host's devices.
+
+*log_level* = *error*|*warning*|*notice*|*info*|*debug*
+	The default is *info*. *debug* logs every create and destroy.
+
+# [access]
+
+*users* = _list_, *groups* = _list_
+	Who may use the main socket, besides root and the daemon's own user.
+	*users = \** admits everyone.
+
+# [quota], [group NAME], [user NAME], [ceilings]
+
+*[quota]* bounds what one user or tenant holds over all its connections.
+*[group]* overrides it for each member, and the highest value among a user's
+groups counts. *[user]* overrides both. *[ceilings]* bounds all users and
+tenants together.
+
+Any value may be *unlimited*. Sizes take K, M, G or T, alone or followed by B or
+iB, always as powers of 1024: *512M*, *1.5 GiB*.
+
+*connections*
+	Connections to the daemon.
+
+*contexts*, *buffers*, *pds*, *mrs*, *mws*, *channels*, *cqs*, *xrcds*, *ahs*, *srqs*, *qps*, *cm_channels*, *cm_ids*
+	Objects of each kind.
+
+*multicast_groups*
+	Attachments of a QP to a multicast group.
+
+*registered_bytes*
+	Memory in memory regions.
+
+*queue_bytes*
+	Memory of work and completion queues.
+
+*mappings*, *descriptors*
+	Memory mappings and file descriptors that the daemon holds for the user.
+
+*reply_bytes*
+	Replies that wait to be read.
+
+# [device NAME]
+
+*users* = _list_, *groups* = _list_
+	On the main socket, only root and these may use the device. A device without
+	a section is open to all who are admitted.
+
+# [tenant NAME]
+
+A tenant is whoever connects through its socket, whatever their user id. It has
+one quota, sees only itself, and cannot administer the daemon. The section takes
+every key of *[quota]*, and:
+
+*socket* = _path_
+	The default is _/run/verbsd/tenants/NAME/verbsd.sock_.
+
+*users* = _list_, *groups* = _list_
+	Admit only these, by their ids on the host. The default is whoever can
+	reach the socket.
+
+*devices* = _list_
+	The default is every device that has no *[device]* section.
+
+*gid_indexes* = _list_, *pkeys* = _list_, *traffic_classes* = _list_
+	Numbers, or ranges such as *2-3*, to which the tenant's QPs and address
+	handles are held. A P_Key is given by its value, with its membership bit.
+	The default is any.
+
+# EXAMPLE
+
+```
+[access]
+groups = verbsd
+
+[quota]
+registered_bytes = 8 GiB
+
+[tenant web]
+devices = mlx5_0
+qps = 1024
+```
+
+# SEE ALSO
+
+*verbsctl*(1), *verbsd*(8)
