@@ -1,1 +1,2 @@
 executable('test-config', 'test-config.c', dependencies: [config, cmocka])
+subdir('soft')

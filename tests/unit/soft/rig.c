@@ -1,0 +1,271 @@
+#include "tests/unit/soft/rig.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_ENDS 64
+
+const struct device_ops *ops;
+struct error error;
+uint64_t now_ns, deadline_ns;
+
+static struct device *device;
+static struct end ends[MAX_ENDS];
+static unsigned end_count;
+
+static void on_cq_event(void *user)
+{
+    ((struct end *)user)->cq_events++;
+}
+
+static void on_async_event(void *user, const struct device_event *event)
+{
+    struct end *end = user;
+
+    assert_ptr_equal(event->user, end);
+    end->events[event->type]++;
+    if (event->reason)
+        snprintf(end->event_reason, sizeof(end->event_reason), "%s", event->reason);
+}
+
+static void on_refill(void *user)
+{
+    struct end *end = user;
+
+    if (end->receives_in_ring > 0)
+        post_receive(end, end->receives_in_ring--, 0, BUFFER_SIZE);
+}
+
+static void on_qp_failed(void *user, enum ibv_qp_state state, const char *reason)
+{
+    struct end *end = user;
+
+    snprintf(end->failure_reason, sizeof(end->failure_reason), "%s", reason);
+}
+
+static const struct device_host host = {on_cq_event, on_async_event, on_refill, on_refill,
+                                        on_qp_failed};
+
+int rig_setup(void **state)
+{
+    device = soft_device_new();
+    assert_non_null(device);
+    ops = device->ops;
+    end_count = 0;
+    /* Long past by the real clock, so each call to progress does its least: one slice. */
+    now_ns = 1;
+    return 0;
+}
+
+int rig_teardown(void **state)
+{
+    for (unsigned i = 0; i < end_count; i++)
+        close_end(&ends[i]);
+    ops->release(device);
+    memset(ends, 0, sizeof(ends));
+    return 0;
+}
+
+void assert_says(const char *text, const char *words)
+{
+    if (!text || !strstr(text, words))
+        fail_msg("expected \"%s\" in \"%s\"", words, text ? text : "(no reason)");
+}
+
+struct end *open_end(uint64_t owner)
+{
+    assert_in_range(end_count, 0, MAX_ENDS - 1);
+
+    struct end *end = &ends[end_count++];
+
+    end->buffer = calloc(1, BUFFER_SIZE);
+    end->iova = 0x7f000000 + 0x1000000 * (uint64_t)(end_count - 1);
+    end->attr = (struct ibv_qp_attr){
+        .port_num = 1,
+        .qkey = QKEY,
+        .qp_access_flags = REMOTE_RIGHTS,
+        .ah_attr = {.dlid = 1, .port_num = 1},
+        .path_mtu = IBV_MTU_4096,
+        .max_rd_atomic = 1,
+        .max_dest_rd_atomic = 1,
+        .min_rnr_timer = 12,
+        .timeout = 14,
+        .retry_cnt = 7,
+        .rnr_retry = 7,
+    };
+
+    struct device_mr_attr region = {end->buffer, BUFFER_SIZE, end->iova, ALL_RIGHTS};
+
+    assert_ok(ops->open_context(device, owner, &host, end, &end->context, &error));
+    assert_ok(ops->alloc_pd(end->context, &end->pd, &error));
+    assert_ok(ops->create_cq(end->context, &(struct device_cq_attr){.cqe = 2 * QUEUE_DEPTH}, end,
+                             &end->cq, &error));
+    assert_ok(ops->reg_mr(end->pd, &region, &end->mr, &error));
+    return end;
+}
+
+void close_end(struct end *end)
+{
+    if (end->context)
+        ops->close_context(end->context);
+    free(end->buffer);
+    *end = (struct end){0};
+}
+
+void add_qp(struct end *end, enum ibv_qp_type type)
+{
+    struct device_qp_attr attr = {.type = type, .xrcd = end->xrcd};
+
+    if (type != IBV_QPT_XRC_RECV) {
+        attr.pd = end->pd;
+        attr.send_cq = end->cq;
+        attr.recv_cq = type == IBV_QPT_XRC_SEND ? NULL : end->cq;
+        attr.srq = end->srq;
+        attr.cap = (struct ibv_qp_cap){QUEUE_DEPTH, QUEUE_DEPTH, 32, 32, 1024};
+    }
+    end->type = type;
+    assert_ok(ops->create_qp(end->context, &attr, end, &end->qp, &error));
+}
+
+void add_srq(struct end *end)
+{
+    struct device_srq_attr attr = {
+        end->pd, end->xrcd, end->xrcd ? end->cq : NULL, {.max_wr = QUEUE_DEPTH, .max_sge = 1}};
+
+    assert_ok(ops->create_srq(&attr, end, &end->srq, &error));
+}
+
+void join_domain(struct end *end, ino_t inode)
+{
+    struct device_xrcd_attr attr = {.oflags = O_CREAT, .file_inode = inode};
+
+    assert_ok(ops->open_xrcd(end->context, &attr, &end->xrcd, &error));
+}
+
+struct end *new_end(uint64_t owner, enum ibv_qp_type type)
+{
+    struct end *end = open_end(owner);
+
+    add_qp(end, type);
+    return end;
+}
+
+static unsigned mask_for(enum ibv_qp_type type, enum ibv_qp_state state)
+{
+    bool datagram = type == IBV_QPT_UD, reliable = !datagram && type != IBV_QPT_UC;
+
+    if (state == IBV_QPS_INIT)
+        return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
+    if (state == IBV_QPS_RTR)
+        return (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+               (reliable ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
+    return IBV_QP_SQ_PSN | (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                           IBV_QP_MAX_QP_RD_ATOMIC
+                                     : 0);
+}
+
+void bring_up(struct end *end, const struct end *peer, enum ibv_qp_state state)
+{
+    end->attr.dest_qp_num = peer ? peer->qp->qp_num : 0;
+    for (unsigned next = state_of(end) + 1; next <= state; next++) {
+        end->attr.qp_state = next;
+        assert_ok(
+            ops->modify_qp(end->qp, &end->attr, IBV_QP_STATE | mask_for(end->type, next), &error));
+    }
+}
+
+void connect_ends(struct end *a, struct end *b)
+{
+    bring_up(a, b, IBV_QPS_RTS);
+    bring_up(b, a, IBV_QPS_RTS);
+}
+
+int move_to(struct end *end, enum ibv_qp_state state)
+{
+    return ops->modify_qp(end->qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE, &error);
+}
+
+enum ibv_qp_state state_of(const struct end *end)
+{
+    struct ibv_qp_attr attr;
+
+    assert_ok(ops->query_qp(end->qp, &attr, &error));
+    return attr.qp_state;
+}
+
+struct request make_request(const struct end *end, const struct end *peer,
+                            enum ibv_wr_opcode opcode, uint32_t length)
+{
+    return (struct request){
+        .wr = {.opcode = opcode,
+               .flags = IBV_SEND_SIGNALED,
+               .num_sge = 1,
+               .remote_srqn = peer->srq ? peer->srq->srq_num : 0,
+               .remote = {.remote_addr = peer->iova, .rkey = peer->mr->rkey}},
+        .sge = {end->iova, length, end->mr->lkey},
+    };
+}
+
+void post(struct end *end, struct request request)
+{
+    if (!request.wr.sg_list)
+        request.wr.sg_list = &request.sge;
+    assert_ok(ops->post_send(end->qp, &request.wr, &error));
+    ops->ring_send(end->qp);
+}
+
+void post_simple(struct end *end, const struct end *peer, enum ibv_wr_opcode opcode,
+                 uint32_t length)
+{
+    post(end, make_request(end, peer, opcode, length));
+}
+
+void post_receive(struct end *end, uint64_t wr_id, uint64_t offset, uint32_t length)
+{
+    struct ibv_sge sge = {end->iova + offset, length, end->mr->lkey};
+    struct device_recv_wr wr = {wr_id, &sge, 1};
+
+    assert_ok(end->srq ? ops->post_srq_recv(end->srq, &wr, &error)
+                       : ops->post_recv(end->qp, &wr, &error));
+}
+
+enum device_progress step(void)
+{
+    return ops->progress(device, now_ns, &deadline_ns);
+}
+
+void settle(void)
+{
+    for (unsigned steps = 0; step() == DEVICE_BUSY; steps++)
+        assert_in_range(steps, 0, 100000);
+}
+
+struct device_wc expect(struct end *end, enum ibv_wc_status status)
+{
+    struct device_wc completion;
+
+    settle();
+    assert_int_equal(ops->poll_cq(end->cq, 1, &completion), 1);
+    if (completion.wc.status != status)
+        fail_msg("expected status %d, got %d: %s", status, completion.wc.status,
+                 completion.reason ? completion.reason : "(no reason)");
+    if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR)
+        assert_non_null(completion.reason);
+    return completion;
+}
+
+void expect_nothing(struct end *end)
+{
+    struct device_wc completion;
+
+    settle();
+    assert_int_equal(ops->poll_cq(end->cq, 1, &completion), 0);
+}
+
+void fill(unsigned char *bytes, size_t length, unsigned seed)
+{
+    for (size_t i = 0; i < length; i++)
+        bytes[i] = (unsigned char)((i + seed) % 251 + 1);
+}

@@ -1,0 +1,257 @@
+/* States, events and lifetimes of QPs and what they use. */
+#include "daemon/device/soft/numbers.h"
+#include "tests/unit/soft/rig.h"
+
+#include <fcntl.h>
+
+static const union ibv_gid group = {.raw = {0xff, 0x12, [15] = 1}};
+
+static struct request make_datagram(struct end *end, struct ibv_ah_attr route, uint32_t qp_num,
+                                    uint32_t length)
+{
+    struct request request = make_request(end, end, IBV_WR_SEND, length);
+
+    assert_ok(ops->create_ah(end->pd, &route, &request.wr.ud.ah, &error));
+    request.wr.ud.remote_qpn = qp_num;
+    request.wr.ud.remote_qkey = QKEY;
+    return request;
+}
+
+static void a_refused_modify_names_its_cause_and_changes_nothing(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_RC);
+    unsigned mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                    IBV_QP_MAX_DEST_RD_ATOMIC;
+    struct ibv_qp_attr attr;
+
+    assert_refused(move_to(a, IBV_QPS_RTS), EINVAL, "from RESET to RTS");
+    bring_up(a, a, IBV_QPS_INIT);
+    a->attr.qp_state = IBV_QPS_RTR;
+    assert_refused(ops->modify_qp(a->qp, &a->attr, mask, &error), EINVAL,
+                   "INIT to RTR needs IBV_QP_MIN_RNR_TIMER");
+    mask |= IBV_QP_MIN_RNR_TIMER;
+    assert_refused(ops->modify_qp(a->qp, &a->attr, mask | IBV_QP_QKEY, &error), EINVAL,
+                   "does not take IBV_QP_QKEY");
+    a->attr.min_rnr_timer = 32;
+    assert_refused(ops->modify_qp(a->qp, &a->attr, mask, &error), EINVAL, "min_rnr_timer is 32");
+    assert_ok(ops->query_qp(a->qp, &attr, &error));
+    assert_int_equal(attr.qp_state, IBV_QPS_INIT);
+    assert_int_equal(attr.dest_qp_num, 0);
+}
+
+static void sqd_drains_earlier_sends_and_holds_later_ones(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_RC), *b = new_end(BOB, IBV_QPT_RC);
+    struct ibv_qp_attr drain = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1};
+
+    connect_ends(a, b);
+    post_simple(a, b, IBV_WR_SEND, 8);
+    assert_ok(ops->modify_qp(a->qp, &drain, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY, &error));
+    post_simple(a, b, IBV_WR_RDMA_WRITE, 8);
+    expect_nothing(a);
+    assert_int_equal(a->events[IBV_EVENT_SQ_DRAINED], 0);
+    assert_refused(move_to(a, IBV_QPS_RTS), EINVAL, "1 more request has drained");
+    post_receive(b, 1, 0, 8);
+    expect(a, IBV_WC_SUCCESS);
+    expect_nothing(a);
+    assert_int_equal(a->events[IBV_EVENT_SQ_DRAINED], 1);
+    assert_ok(move_to(a, IBV_QPS_RTS));
+    assert_int_equal(expect(a, IBV_WC_SUCCESS).wc.opcode, IBV_WC_RDMA_WRITE);
+}
+
+static void sqe_flushes_sends_and_keeps_receiving(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UC), *b = new_end(BOB, IBV_QPT_UC);
+
+    connect_ends(a, b);
+    post_receive(a, 1, 0, 8);
+    assert_ok(ops->post_failure(a->qp, 5, IBV_WC_LOC_QP_OP_ERR, "100%s wrong"));
+    ops->ring_send(a->qp);
+    assert_string_equal(expect(a, IBV_WC_LOC_QP_OP_ERR).reason, "100%s wrong");
+    assert_int_equal(state_of(a), IBV_QPS_SQE);
+    post_simple(b, a, IBV_WR_SEND, 8);
+    assert_int_equal(expect(a, IBV_WC_SUCCESS).wc.opcode, IBV_WC_RECV);
+    post_simple(a, b, IBV_WR_SEND, 8);
+    assert_ok(move_to(a, IBV_QPS_RTS));
+    post_simple(a, b, IBV_WR_SEND, 8);
+    expect(a, IBV_WC_WR_FLUSH_ERR);
+    expect(a, IBV_WC_SUCCESS);
+}
+
+static void a_datagram_that_does_not_fit_leaves_its_receiver_up(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_UD);
+    struct request request = make_datagram(a, a->attr.ah_attr, b->qp->qp_num, 8);
+
+    connect_ends(a, b);
+    post_receive(b, 1, 0, 47);
+    post_receive(b, 2, 0, 48);
+    post(a, request);
+    post(a, request);
+    assert_ok(ops->destroy_ah(request.wr.ud.ah, &error));
+    assert_says(expect(b, IBV_WC_LOC_LEN_ERR).reason, "GRH");
+    assert_int_equal(expect(b, IBV_WC_SUCCESS).wc.byte_len, 48);
+    expect(a, IBV_WC_SUCCESS);
+}
+
+static void multicast_reaches_each_member_once(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_UD);
+    struct ibv_ah_attr route = {.grh.dgid = group, .dlid = 0xc001, .is_global = 1, .port_num = 1};
+
+    connect_ends(a, b);
+    assert_ok(ops->attach_mcast(b->qp, &group, 0xc001, &error));
+    assert_ok(ops->attach_mcast(b->qp, &group, 0xc001, &error));
+    assert_refused(ops->detach_mcast(a->qp, &group, 0xc001, &error), EINVAL, "not attached");
+    b->receives_in_ring = 2;
+    fill(a->buffer, 8, 0);
+    post(a, make_datagram(a, route, 0xffffff, 8));
+    assert_int_equal(expect(b, IBV_WC_SUCCESS).wc.wc_flags, IBV_WC_GRH);
+    assert_memory_equal(b->buffer + offsetof(struct ibv_grh, dgid), &group, sizeof(group));
+    assert_memory_equal(b->buffer + sizeof(struct ibv_grh), a->buffer, 8);
+    expect_nothing(b);
+}
+
+static void an_overrun_ruins_the_cq_and_its_qp(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_RC);
+
+    bring_up(a, a, IBV_QPS_RTS);
+    assert_ok(ops->resize_cq(a->cq, 2, &error));
+    for (unsigned i = 0; i < 5; i++)
+        post_simple(a, a, IBV_WR_RDMA_WRITE, 8);
+    settle();
+    assert_int_equal(a->events[IBV_EVENT_CQ_ERR], 1);
+    assert_int_equal(a->events[IBV_EVENT_QP_FATAL], 1);
+    assert_int_equal(state_of(a), IBV_QPS_ERR);
+    assert_refused(ops->resize_cq(a->cq, 1, &error), EINVAL, "holds 2 completions");
+    expect(a, IBV_WC_SUCCESS);
+    expect(a, IBV_WC_SUCCESS);
+    post_simple(a, a, IBV_WR_RDMA_WRITE, 8);
+    expect_nothing(a);
+}
+
+static void solicited_arming_fires_once_and_only_when_asked(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_RC), *b = new_end(BOB, IBV_QPT_RC);
+    struct request request = make_request(a, b, IBV_WR_SEND, 8);
+
+    connect_ends(a, b);
+    b->receives_in_ring = 3;
+    assert_ok(ops->req_notify_cq(b->cq, true));
+    post(a, request);
+    assert_false(expect(b, IBV_WC_SUCCESS).solicited);
+    assert_int_equal(b->cq_events, 0);
+    request.wr.flags |= IBV_SEND_SOLICITED;
+    post(a, request);
+    post(a, request);
+    assert_true(expect(b, IBV_WC_SUCCESS).solicited);
+    assert_int_equal(b->cq_events, 1);
+}
+
+static void the_srq_limit_counts_receives_still_in_the_ring(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_RC), *b = open_end(BOB);
+
+    add_srq(b);
+    add_qp(b, IBV_QPT_RC);
+    connect_ends(a, b);
+    b->receives_in_ring = 5;
+    assert_ok(ops->set_srq_limit(b->srq, 3, &error));
+    for (unsigned left = 5; left-- > 0;) {
+        post_simple(a, b, IBV_WR_SEND, 8);
+        expect(b, IBV_WC_SUCCESS);
+        assert_int_equal(b->events[IBV_EVENT_SRQ_LIMIT_REACHED], left < 3);
+    }
+}
+
+static void a_domain_and_its_target_last_until_the_last_holder(void **state)
+{
+    struct end *maker = open_end(BOB), *heir = open_end(BOB), *outsider = open_end(BOB);
+    struct end *a = new_end(ALICE, IBV_QPT_XRC_SEND);
+    struct device_xrcd_attr file = {.oflags = O_CREAT | O_EXCL, .file_inode = 1};
+    struct device_xrcd *xrcd;
+
+    join_domain(maker, 1);
+    join_domain(heir, 1);
+    join_domain(outsider, 2);
+    add_qp(maker, IBV_QPT_XRC_RECV);
+    add_srq(heir);
+    connect_ends(a, maker);
+    assert_refused(ops->open_qp(outsider->xrcd, maker->qp->qp_num, outsider, &outsider->qp, &error),
+                   EINVAL, "no target QP");
+    assert_ok(ops->open_qp(heir->xrcd, maker->qp->qp_num, heir, &heir->qp, &error));
+    close_end(maker);
+
+    post_receive(heir, 1, 0, 8);
+    post_simple(a, heir, IBV_WR_SEND, 8);
+    assert_int_equal(expect(heir, IBV_WC_SUCCESS).wc.qp_num, heir->qp->qp_num);
+    assert_refused(ops->open_xrcd(a->context, &file, &xrcd, &error), EINVAL, "O_EXCL");
+    close_end(heir);
+    file.oflags = 0;
+    assert_refused(ops->open_xrcd(a->context, &file, &xrcd, &error), EAGAIN, "O_CREAT");
+}
+
+/* The sanitizers see whatever stays behind, or is used afterwards. */
+static void closing_a_context_takes_its_pending_work_along(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_RC);
+    struct request bind = {.wr = {.opcode = IBV_WR_BIND_MW, .bind = {NULL, a->mr, a->iova, 8}}};
+
+    assert_ok(ops->attach_mcast(a->qp, &group, 0xc001, &error));
+    assert_ok(ops->post_failure(a->qp, 1, IBV_WC_LOC_QP_OP_ERR, "never polled"));
+    ops->ring_send(a->qp);
+    add_qp(a, IBV_QPT_RC);
+    a->attr.rnr_retry = 3;
+    connect_ends(a, b);
+    assert_ok(ops->alloc_mw(a->pd, IBV_MW_TYPE_1, &bind.wr.bind.mw, &error));
+    post(a, bind);
+    post_simple(a, b, IBV_WR_SEND, 8);
+    settle();
+    assert_int_not_equal(deadline_ns, UINT64_MAX);
+    post_simple(a, b, IBV_WR_SEND, 8);
+    close_end(a);
+    post_receive(b, 1, 0, 8);
+    assert_int_equal(step(), DEVICE_IDLE);
+    assert_int_equal(deadline_ns, UINT64_MAX);
+}
+
+static void numbers_rotate_and_skip_those_in_use(void **state)
+{
+    struct numbers numbers = {0};
+    int object;
+
+    for (uint32_t number = NUMBER_FIRST; number < 1000; number++)
+        assert_int_equal(numbers_add(&numbers, &object), number);
+    numbers_remove(&numbers, 700);
+    assert_null(numbers_find(&numbers, 700));
+    assert_null(numbers_find(&numbers, 1 << 24 | 701));
+    numbers.latest = NUMBER_LAST - 1;
+    assert_int_equal(numbers_add(&numbers, &object), NUMBER_LAST);
+    numbers_remove(&numbers, NUMBER_LAST);
+    assert_int_equal(numbers_add(&numbers, &object), 700);
+    for (uint32_t number = NUMBER_FIRST; number < 1000; number++)
+        numbers_remove(&numbers, number);
+    assert_null(numbers.branches[0]);
+    assert_int_equal(numbers_add(&numbers, &object), 701);
+    numbers_remove(&numbers, 701);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(a_refused_modify_names_its_cause_and_changes_nothing),
+        RIG_TEST(sqd_drains_earlier_sends_and_holds_later_ones),
+        RIG_TEST(sqe_flushes_sends_and_keeps_receiving),
+        RIG_TEST(a_datagram_that_does_not_fit_leaves_its_receiver_up),
+        RIG_TEST(multicast_reaches_each_member_once),
+        RIG_TEST(an_overrun_ruins_the_cq_and_its_qp),
+        RIG_TEST(solicited_arming_fires_once_and_only_when_asked),
+        RIG_TEST(the_srq_limit_counts_receives_still_in_the_ring),
+        RIG_TEST(a_domain_and_its_target_last_until_the_last_holder),
+        RIG_TEST(closing_a_context_takes_its_pending_work_along),
+        RIG_TEST(numbers_rotate_and_skip_those_in_use),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
