@@ -67,9 +67,14 @@ static void describe_bounds(const struct soft_grant *grant, const struct soft_ra
 static const char *describe(const struct soft_grant *grant, const struct device_pd *pd,
                             const struct soft_range *range, const char *subject, struct error *text)
 {
+    static const char invalid[] = "the key is not valid there";
+
     /* Another owner's key must look like no key at all. */
-    if (grant && soft_owner_of(grant->pd->context) != soft_owner_of(pd->context))
-        grant = NULL;
+    if (!grant || soft_owner_of(grant->pd->context) != soft_owner_of(pd->context) ||
+        (grant->key != range->key && !grant->window_type)) {
+        error_format(text, "names no region or window: it is wrong, or was deregistered");
+        return invalid;
+    }
 
     switch (judge(grant, pd, range)) {
     case OUT_OF_BOUNDS:
@@ -91,12 +96,9 @@ static const char *describe(const struct soft_grant *grant, const struct device_
         error_format(text, "names a type 2 window that serves only QP %u", grant->qp_num);
         break;
     default:
-        if (grant && grant->window_type)
-            error_format(text, "is out of date: the window's key is 0x%x", grant->key);
-        else
-            error_format(text, "names no region or window: it is wrong, or was deregistered");
+        error_format(text, "is out of date: the window's key is 0x%x", grant->key);
     }
-    return "the key is not valid there";
+    return invalid;
 }
 
 static bool explain(const struct device_pd *pd, const struct soft_range *range, const char *subject,

@@ -196,7 +196,8 @@ static void a_domain_and_its_target_last_until_the_last_holder(void **state)
 static void closing_a_context_takes_its_pending_work_along(void **state)
 {
     struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_RC);
-    struct request bind = {.wr = {.opcode = IBV_WR_BIND_MW, .bind = {NULL, a->mr, a->iova, 8}}};
+    struct request bind = {
+        .wr = {.opcode = IBV_WR_BIND_MW, .bind = {.mr = a->mr, .addr = a->iova, .length = 8}}};
 
     assert_ok(ops->attach_mcast(a->qp, &group, 0xc001, &error));
     assert_ok(ops->post_failure(a->qp, 1, IBV_WC_LOC_QP_OP_ERR, "never polled"));
