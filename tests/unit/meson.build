@@ -1,2 +1,3 @@
 executable('test-config', 'test-config.c', dependencies: [config, cmocka])
 subdir('soft')
+subdir('ibverbs')
