@@ -6,7 +6,7 @@
 #define TIMESTAMP_FLAGS                                                                            \
     (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
 #define OFFERED_WC_FLAGS ((uint64_t)IBV_WC_STANDARD_FLAGS | TIMESTAMP_FLAGS)
-#define OFFERED_CQ_FLAGS (IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)
+#define OFFERED_CQ_FLAGS IBV_CREATE_CQ_ATTR_SINGLE_THREADED /* a hint, and not passed on */
 #define OFFERED_RESULT_FLAGS (IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV)
 
 /* Room for the completions of window work that the client did not signal. */
@@ -53,15 +53,12 @@ static struct ibv_cq *create_verbs_cq(const struct ibverbs_context *context, str
         .channel = context->channel,
         .comp_vector = attr->comp_vector,
         .wc_flags = IBV_WC_STANDARD_FLAGS | cq->timestamps,
-        .flags = attr->flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
     };
     struct ibv_cq_ex *extended;
 
-    if (!cq->timestamps && !init.flags)
+    if (!cq->timestamps)
         return ibv_create_cq(context->verbs, (int)init.cqe, cq, init.channel,
                              (int)init.comp_vector);
-    if (init.flags)
-        init.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS;
     extended = ibv_create_cq_ex(context->verbs, &init);
     return extended ? ibv_cq_ex_to_cq(extended) : NULL;
 }
@@ -86,8 +83,8 @@ int ibverbs_create_cq(struct device_context *base, const struct device_cq_attr *
     if (result < 0) {
         free(cq);
         return ibverbs_explain(base->device, result, error,
-                               "create a CQ of %u entries with fields %#jx and flags %#x",
-                               attr->cqe, (uintmax_t)attr->wc_flags, attr->flags);
+                               "create a CQ of %u entries with fields %#jx", attr->cqe,
+                               (uintmax_t)attr->wc_flags);
     }
     cq->base = (struct device_cq){base, user};
     list_init(&cq->refused);

@@ -14,10 +14,8 @@ struct ibverbs_listing {
     _Atomic unsigned references;
 };
 
-static void listing_unref(struct ibverbs_listing *listing)
+static void listing_free(struct ibverbs_listing *listing)
 {
-    if (--listing->references > 0)
-        return;
     ibv_free_device_list(listing->devices);
     free(listing);
 }
@@ -26,7 +24,8 @@ static void release(struct device *base)
 {
     struct ibverbs_device *device = container_of(base, struct ibverbs_device, base);
 
-    listing_unref(device->listing);
+    if (--device->listing->references == 0)
+        listing_free(device->listing);
     free(device);
 }
 
@@ -97,7 +96,6 @@ static struct device *device_new(struct ibverbs_listing *listing, struct ibv_dev
     base = &device->base;
     device->verbs = verbs;
     device->listing = listing;
-    listing->references++;
     device->driver = ibverbs_identify(verbs, base->driver, sizeof(base->driver));
 
     base->ops = &operations;
@@ -123,7 +121,7 @@ static struct device **devices_new(struct ibverbs_listing *listing, int count)
         if (devices[made])
             continue;
         while (made-- > 0)
-            release(devices[made]);
+            free(container_of(devices[made], struct ibverbs_device, base));
         free(devices);
         return NULL;
     }
@@ -146,9 +144,10 @@ int ibverbs_scan(struct device ***devices, struct error *error)
         return refuse(error, -result, "cannot list the RDMA devices: %s", strerror(-result));
     }
 
-    listing->references = 1;
-    if (count > 0)
-        *devices = devices_new(listing, count);
-    listing_unref(listing);
-    return count > 0 && !*devices ? refuse_no_memory(error) : count;
+    listing->references = (unsigned)count;
+    *devices = count > 0 ? devices_new(listing, count) : NULL;
+    if (*devices)
+        return count;
+    listing_free(listing);
+    return count > 0 ? refuse_no_memory(error) : 0;
 }

@@ -17,6 +17,7 @@ static const struct ibverbs_driver drivers[] = {
         .hasty_errors = true,
         .kernel_invalidate_flag = true,
     },
+    /* The mappings are estimates: doorbell pages, and queues large enough for malloc() to map. */
     {.name = "mlx4", .mappings_per_context = 4, .mappings_per_queue = 2, .unbind_needs_mr = true},
     {.name = "mlx5", .mappings_per_context = 16, .mappings_per_queue = 2},
     {
