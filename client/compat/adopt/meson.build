@@ -1,12 +1,26 @@
+adopt_sources = files(
+  'adopt.c',
+  'fork.c',
+  'kinds.c',
+  'loan.c',
+  'maps.c',
+  'pages.c',
+  'quiet.c',
+  'shortcut.c',
+  'snapshot.c',
+  'store.c',
+  'threads.c',
+)
+
 adopt_library = static_library(
   'adopt',
-  files('adopt.c'),
+  adopt_sources,
   include_directories: top_include,
   gnu_symbol_visibility: 'hidden',
   pic: true,
 )
 
-# Its signal and fork handlers must outlive dlclose(), and must never wait for lazy binding.
+# Its fork handlers must outlive dlclose(), and lazy binding would write to pages while they move.
 adopt = declare_dependency(
   link_with: adopt_library,
   include_directories: top_include,

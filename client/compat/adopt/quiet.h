@@ -1,0 +1,27 @@
+/*
+ * Runs a job while nothing else in the process writes memory, so that it can copy a page and
+ * replace it without losing a write.
+ *
+ * The job has a stack of its own, and signals are blocked. It may run in a helper process that
+ * shares the memory and descriptors. It must take no lock, allocate with malloc() or touch errno;
+ * and between copying a page and replacing it, it must write nowhere but to that stack. Callers
+ * take turns: there is one such stack.
+ */
+#pragma once
+
+#include <stdint.h>
+
+/* Returns 0 or a negative errno. */
+typedef int quiet_job(void *context);
+
+/*
+ * Pauses all other threads, if there are any. Returns the job's result, or else -ENOTSUP if this
+ * process cannot be paused, -EBUSY if a thread would not stop, or another negative errno.
+ */
+int quiet_run(quiet_job *job, void *context);
+
+/*
+ * The same for a job that only reads [start, end) and maps something over it. Where userfaultfd is
+ * allowed, this holds up only the threads that write there. The pages must be present.
+ */
+int quiet_run_on(uint64_t start, uint64_t end, quiet_job *job, void *context);
