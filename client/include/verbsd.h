@@ -32,7 +32,7 @@ extern "C" {
 
 struct verbsd;
 
-/* A NULL path means $VERBSD_SOCKET, or else /run/verbsd/verbsd.sock. */
+/* A NULL path means $VERBSD_SOCKET, or else /run/verbsd/verbsd.sock. Waits at most 30 seconds. */
 int verbsd_connect(const char *socket_path, struct verbsd **connection);
 /* The daemon destroys every object of the connection. Buffers stay mapped. Takes NULL. */
 void verbsd_disconnect(struct verbsd *connection);
@@ -184,7 +184,10 @@ int verbsd_get_async_event(struct verbsd *connection, verbsd_context context, in
 
 /* Zeroed memory that the daemon can reach, and so that can be registered. */
 int verbsd_alloc_buffer(struct verbsd *connection, size_t size, verbsd_buffer *buffer);
-/* Destroys the buffer with its MRs, and unmaps it. After verbsd_disconnect(), pass NULL. */
+/*
+ * Destroys the buffer with its MRs, and unmaps it; that succeeds with the daemon gone too. After
+ * verbsd_disconnect(), pass NULL.
+ */
 int verbsd_free_buffer(struct verbsd *connection, verbsd_buffer buffer);
 /* A buffer from your own memfd, sealed with F_SEAL_SHRINK and F_SEAL_GROW. `fd` stays yours. */
 int verbsd_share_buffer(struct verbsd *connection, int fd, verbsd_buffer *buffer);
@@ -376,6 +379,9 @@ struct verbsd_send_wr {
  */
 int verbsd_post_send(struct verbsd *connection, verbsd_qp qp, const struct verbsd_send_wr *requests,
                      const struct verbsd_send_wr **bad);
+/* Queues all of the list, or on an error none of it. */
+int verbsd_post_send_all(struct verbsd *connection, verbsd_qp qp,
+                         const struct verbsd_send_wr *requests);
 int verbsd_post_recv(struct verbsd *connection, verbsd_qp qp, const struct ibv_recv_wr *requests,
                      const struct ibv_recv_wr **bad);
 int verbsd_post_srq_recv(struct verbsd *connection, verbsd_srq srq,
@@ -390,8 +396,10 @@ int verbsd_bind_mw(struct verbsd *connection, verbsd_qp qp, struct verbsd_mw_bin
 /*
  * Without waiting. A submit call queues the request of the call that it is named after. Its result
  * is written when verbsd_complete() returns its `tag`, and must stay in place until then. Requests
- * take effect in order, blocking calls included, and are sent no later than the next of those or of
- * verbsd_complete(). At most 4096 may be uncompleted; one more gives -EAGAIN.
+ * take effect in order, blocking calls included, and are sent no later than the next of those, or
+ * than a verbsd_complete() that finds none finished. At most 4096 may be uncompleted; one more
+ * gives -EAGAIN. A submit does wait for the daemon to find a device for a NULL name, and on the
+ * rare occasions when a CQ or QP needs more shared memory for its rings.
  */
 int verbsd_submit_open_device(struct verbsd *connection, const char *name, verbsd_context *context,
                               void *tag);

@@ -1,5 +1,32 @@
 libverbsd_sources = files(
+  'ah.c',
+  'arena.c',
+  'buffer.c',
+  'call.c',
+  'connection.c',
+  'cq.c',
+  'destroy.c',
+  'device.c',
   'error.c',
+  'events.c',
+  'gid.c',
+  'handshake.c',
+  'memory.c',
+  'object.c',
+  'poll.c',
+  'post_recv.c',
+  'post_send.c',
+  'process.c',
+  'purge.c',
+  'qp.c',
+  'queue.c',
+  'shared.c',
+  'submit.c',
+  'table.c',
+  'text.c',
+  'transport.c',
+  'wait.c',
+  'wake.c',
 )
 
 public_include = include_directories('../include')
@@ -8,7 +35,8 @@ version_script = meson.current_source_dir() / 'libverbsd.map'
 libverbsd_static = static_library(
   'verbsd-internal',
   libverbsd_sources,
-  c_args: cc.get_supported_arguments('-fno-semantic-interposition'),
+  # ThreadSanitizer cannot follow fences. These order memory between processes, not threads.
+  c_args: cc.get_supported_arguments('-fno-semantic-interposition', '-Wno-tsan'),
   include_directories: public_include,
   implicit_include_directories: false,
   dependencies: [proto, threads],

@@ -1,0 +1,181 @@
+/* Making and ending connections. */
+#include "client/lib/connection.h"
+
+#include "client/lib/object.h"
+#include "client/lib/rpc.h"
+#include "client/lib/submit.h"
+#include "client/lib/transport.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* Long enough for a service manager to start the daemon on a busy machine. */
+#define HANDSHAKE_TIMEOUT_S 30
+
+static _Thread_local int cancel_state;
+
+void connection_lock(struct verbsd *connection)
+{
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    pthread_mutex_lock(&connection->lock);
+}
+
+void connection_unlock(struct verbsd *connection)
+{
+    if (connection->epoll >= 0)
+        submit_update_readiness(connection);
+    pthread_mutex_unlock(&connection->lock);
+    pthread_setcancelstate(cancel_state, NULL);
+}
+
+void connection_explain(struct verbsd *connection)
+{
+    if (process_socket_is_inherited(&connection->socket))
+        last_error_set("the connection to %s belongs to a parent of this process; make another",
+                       connection->path);
+    else
+        last_error_set("%s", connection->end_reason);
+}
+
+static struct verbsd *connection_new(const char *path)
+{
+    struct verbsd *connection = calloc(1, sizeof(*connection));
+
+    if (!connection)
+        return NULL;
+    snprintf(connection->path, sizeof(connection->path), "%s", path);
+    connection->doorbell = connection->epoll = connection->finished_signal = -1;
+    pthread_mutex_init(&connection->lock, NULL);
+    pthread_cond_init(&connection->progress, NULL);
+    list_init(&connection->unanswered);
+    list_init(&connection->attachments);
+    list_init(&connection->finished);
+    arenas_init(&connection->arenas);
+    return connection;
+}
+
+static int dial(struct verbsd *connection)
+{
+    const struct timeval limit = {.tv_sec = HANDSHAKE_TIMEOUT_S};
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+
+    memcpy(address.sun_path, connection->path, sizeof(address.sun_path));
+    /* This bounds the wait for room in the listener's backlog. */
+    setsockopt(connection->socket.fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+    while (connect(connection->socket.fd, (struct sockaddr *)&address, sizeof(address)) < 0) {
+        if (errno == EAGAIN)
+            errno = ETIMEDOUT;
+        if (errno != EINTR)
+            return fail(errno, "cannot connect to verbsd at %s: %m", connection->path);
+    }
+    return 0;
+}
+
+static int greet(struct verbsd *connection)
+{
+    const char *session = secure_getenv("VERBSD_SESSION");
+    Verbsd__Hello hello = VERBSD__HELLO__INIT;
+    Verbsd__Request request = REQUEST(HELLO, hello, &hello);
+    Verbsd__Reply *reply;
+    int error;
+
+    hello.version = PROTOCOL_VERSION;
+    hello.features = VERBSD__FEATURE__FEATURE_RINGS;
+    hello.command.data = (uint8_t *)program_invocation_short_name;
+    hello.command.len = strnlen(program_invocation_short_name, 64);
+    hello.session = session ? strtoull(session, NULL, 10) : 0;
+
+    connection->timeout_ms = HANDSHAKE_TIMEOUT_S * 1000;
+    error = call_for_reply(connection, &request, VERBSD__REPLY__BODY_WELCOME, &reply);
+    connection->timeout_ms = -1;
+    if (error && !connection_has_ended(connection))
+        last_error_set("verbsd at %s refused the connection: %s", connection->path,
+                       verbsd_last_error());
+    if (error)
+        return error;
+    connection->client_id = reply->welcome->client;
+    connection->features = reply->welcome->features;
+    rpc_free_reply(reply);
+    return 0;
+}
+
+int verbsd_connect(const char *socket_path, struct verbsd **connection)
+{
+    const char *path = socket_path_or_default(socket_path);
+    struct verbsd *made;
+    int error;
+
+    *connection = NULL;
+    if (strlen(path) >= sizeof(made->path))
+        return fail(ENAMETOOLONG, "a socket's path has at most %zu bytes, unlike %s",
+                    sizeof(made->path) - 1, path);
+    made = connection_new(path);
+    if (!made)
+        return fail_no_memory();
+    error = process_socket_open(&made->socket);
+    if (error) {
+        free(made);
+        return error;
+    }
+    error = dial(made);
+    if (!error)
+        error = greet(made);
+    if (error)
+        verbsd_disconnect(made);
+    else
+        *connection = made;
+    return error;
+}
+
+static void close_if_open(int fd)
+{
+    if (fd >= 0)
+        close(fd);
+}
+
+void verbsd_disconnect(struct verbsd *connection)
+{
+    bool inherited;
+
+    if (!connection)
+        return;
+    inherited = process_socket_is_inherited(&connection->socket);
+    if (!inherited)
+        shutdown(connection->socket.fd, SHUT_RDWR);
+    process_socket_close(&connection->socket);
+    /* If fork() caught another thread in the middle of a call, the rest cannot be trusted. */
+    if (connection->waiters || pthread_mutex_trylock(&connection->lock))
+        return;
+    pthread_mutex_unlock(&connection->lock);
+
+    calls_abandon(connection);
+    objects_abandon(connection);
+    table_deinit(&connection->table);
+    arenas_deinit(&connection->arenas, inherited);
+    frame_queue_clear(&connection->output);
+    frame_queue_clear(&connection->input);
+    close_if_open(connection->doorbell);
+    close_if_open(connection->epoll);
+    close_if_open(connection->finished_signal);
+    free(connection);
+}
+
+int verbsd_set_timeout(struct verbsd *connection, int milliseconds)
+{
+    int error = connection_check(connection);
+
+    if (error)
+        return error;
+    if (milliseconds < -1 || !milliseconds)
+        return fail(EINVAL, "a timeout is positive, or -1 for none; %d is neither", milliseconds);
+    connection->timeout_ms = milliseconds;
+    return 0;
+}
+
+uint64_t rpc_client_id(const struct verbsd *connection)
+{
+    return connection->client_id;
+}

@@ -1,0 +1,205 @@
+/* Protection domains, regions, windows and XRC domains. */
+#include "client/lib/buffer.h"
+#include "client/lib/object.h"
+#include "client/lib/rpc.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int alloc_pd(struct verbsd *connection, verbsd_context context, verbsd_pd *pd,
+                    const struct submission *submission)
+{
+    Verbsd__Request request = REQUEST(ALLOC_PD, alloc_pd, TARGET(context.id));
+
+    return object_create_under(connection, KIND_PD, context.id, &request, pd, submission);
+}
+
+int verbsd_alloc_pd(struct verbsd *connection, verbsd_context context, verbsd_pd *pd)
+{
+    return alloc_pd(connection, context, pd, NULL);
+}
+
+int verbsd_submit_alloc_pd(struct verbsd *connection, verbsd_context context, verbsd_pd *pd,
+                           void *tag)
+{
+    return alloc_pd(connection, context, pd, &(struct submission){tag});
+}
+
+struct region {
+    verbsd_pd pd;
+    const struct verbsd_extent *extents;
+    size_t count;
+    uint64_t iova;
+    unsigned access;
+};
+
+static int reg_region(struct verbsd *connection, const struct region *region, verbsd_mr *mr,
+                      const struct submission *submission)
+{
+    Verbsd__RegMr message = VERBSD__REG_MR__INIT;
+    Verbsd__Request request = REQUEST(REG_MR, reg_mr, &message);
+    struct call call = {.output = mr};
+    Verbsd__Extent *extents;
+    int result;
+
+    if (!region->count || region->count > PROTOCOL_MAX_EXTENTS)
+        return fail(EINVAL, "a region has 1 to %d extents, not %zu", PROTOCOL_MAX_EXTENTS,
+                    region->count);
+    /* The messages, then the pointers to them. */
+    extents = malloc(region->count * (sizeof(*extents) + sizeof(*message.extents)));
+    if (!extents)
+        return fail_no_memory();
+    message.pd = region->pd.id;
+    message.n_extents = region->count;
+    message.extents = (Verbsd__Extent **)(extents + region->count);
+    message.iova = region->iova;
+    message.access = region->access;
+    call.object = object_new(KIND_MR, 1 + region->count);
+    object_use(call.object, region->pd.id);
+    for (size_t index = 0; index < region->count; index++) {
+        const struct verbsd_extent *extent = &region->extents[index];
+
+        message.extents[index] = &extents[index];
+        verbsd__extent__init(&extents[index]);
+        extents[index].buffer = extent->buffer_id;
+        extents[index].offset = extent->offset;
+        extents[index].length = extent->length;
+        object_use(call.object, extent->buffer_id);
+    }
+    result = object_create(connection, &call, &request, submission);
+    free(extents);
+    return result;
+}
+
+static int reg_mr(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
+                  unsigned access, verbsd_mr *mr, const struct submission *submission)
+{
+    struct verbsd_extent extent;
+    int error = connection_check(connection);
+
+    if (!error)
+        error = buffer_find_extent(connection, addr, length, &extent);
+    if (error)
+        return error;
+    return reg_region(connection, &(struct region){pd, &extent, 1, (uintptr_t)addr, access}, mr,
+                      submission);
+}
+
+int verbsd_reg_mr(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
+                  unsigned access, verbsd_mr *mr)
+{
+    return reg_mr(connection, pd, addr, length, access, mr, NULL);
+}
+
+int verbsd_submit_reg_mr(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
+                         unsigned access, verbsd_mr *mr, void *tag)
+{
+    return reg_mr(connection, pd, addr, length, access, mr, &(struct submission){tag});
+}
+
+int verbsd_reg_mr_extents(struct verbsd *connection, verbsd_pd pd,
+                          const struct verbsd_extent *extents, size_t count, uint64_t iova,
+                          unsigned access, verbsd_mr *mr)
+{
+    return reg_region(connection, &(struct region){pd, extents, count, iova, access}, mr, NULL);
+}
+
+static int read_piece(struct verbsd *connection, verbsd_mr mr, uint64_t offset, uint8_t *data,
+                      size_t length)
+{
+    Verbsd__ReadMr message = VERBSD__READ_MR__INIT;
+    Verbsd__Request request = REQUEST(READ_MR, read_mr, &message);
+    Verbsd__Reply *reply;
+    int error;
+
+    message.mr = mr.id;
+    message.offset = offset;
+    message.length = length;
+    error = call_for_reply(connection, &request, VERBSD__REPLY__BODY_DATA, &reply);
+    if (error)
+        return error;
+    if (reply->data.len != length)
+        error = fail(EPROTO, "the daemon sent %zu bytes for %zu", reply->data.len, length);
+    else if (length)
+        memcpy(data, reply->data.data, length);
+    rpc_free_reply(reply);
+    return error;
+}
+
+static int write_piece(struct verbsd *connection, verbsd_mr mr, uint64_t offset, uint8_t *data,
+                       size_t length)
+{
+    Verbsd__WriteMr message = VERBSD__WRITE_MR__INIT;
+    Verbsd__Request request = REQUEST(WRITE_MR, write_mr, &message);
+
+    message.mr = mr.id;
+    message.offset = offset;
+    message.data = (ProtobufCBinaryData){.len = length, .data = data};
+    return rpc_call(connection, &request, -1, NULL);
+}
+
+/* The last piece goes first, so that a range that ends outside the region changes nothing. */
+static int transfer(struct verbsd *connection, verbsd_mr mr, uint64_t offset, uint8_t *data,
+                    size_t length,
+                    int (*move)(struct verbsd *, verbsd_mr, uint64_t, uint8_t *, size_t))
+{
+    size_t start = length ? align_down(length - 1, PROTOCOL_MAX_MR_TRANSFER) : 0;
+    int error;
+
+    if (!start)
+        return move(connection, mr, offset, data, length);
+    if (offset + length < offset)
+        return fail(EINVAL, "the range ends outside the region");
+    error = move(connection, mr, offset + start, data + start, length - start);
+    for (size_t done = 0; !error && done < start; done += PROTOCOL_MAX_MR_TRANSFER)
+        error = move(connection, mr, offset + done, data + done, PROTOCOL_MAX_MR_TRANSFER);
+    return error;
+}
+
+int verbsd_read_mr(struct verbsd *connection, verbsd_mr mr, uint64_t offset, void *data,
+                   size_t length)
+{
+    return transfer(connection, mr, offset, data, length, read_piece);
+}
+
+int verbsd_write_mr(struct verbsd *connection, verbsd_mr mr, uint64_t offset, const void *data,
+                    size_t length)
+{
+    return transfer(connection, mr, offset, (void *)data, length, write_piece);
+}
+
+int verbsd_alloc_mw(struct verbsd *connection, verbsd_pd pd, enum ibv_mw_type type, verbsd_mw *mw)
+{
+    Verbsd__AllocMw message = VERBSD__ALLOC_MW__INIT;
+    Verbsd__Request request = REQUEST(ALLOC_MW, alloc_mw, &message);
+    struct object *window = object_new(KIND_MW, 2);
+    struct call call = {.object = window, .output = mw};
+
+    if (!window)
+        return fail_no_memory();
+    message.pd = pd.id;
+    message.type = window->type = type;
+    window->uses[0] = (struct use){.user = window, .id = pd.id};
+    window->uses[WINDOW_BINDING] = (struct use){.user = window};
+    window->use_count = 2;
+    return object_create(connection, &call, &request, NULL);
+}
+
+int verbsd_open_xrcd(struct verbsd *connection, verbsd_context context, int fd, int oflags,
+                     verbsd_xrcd *xrcd)
+{
+    Verbsd__OpenXrcd message = VERBSD__OPEN_XRCD__INIT;
+    Verbsd__Request request = REQUEST(OPEN_XRCD, open_xrcd, &message);
+    struct call call = {.has_descriptor = fd != -1, .descriptor = fd, .output = xrcd};
+
+    /* Programs pass the flags that they opened the file with. */
+    if (oflags & ~(O_CREAT | O_EXCL | O_ACCMODE))
+        return fail(EINVAL, "oflags %#x has more than O_CREAT and O_EXCL", (unsigned)oflags);
+    message.context = context.id;
+    message.create = !!(oflags & O_CREAT);
+    message.exclusive = !!(oflags & O_EXCL);
+    call.object = object_new(KIND_XRCD, 1);
+    object_use(call.object, context.id);
+    return object_create(connection, &call, &request, NULL);
+}

@@ -1,0 +1,95 @@
+#include "client/lib/purge.h"
+
+#include <stdlib.h>
+
+static int compare_numbers(const void *left, const void *right)
+{
+    uint32_t first = *(const uint32_t *)left, second = *(const uint32_t *)right;
+
+    return (first > second) - (first < second);
+}
+
+/* As ring_purge(), for a sorted set of QPs. */
+static uint32_t purge_ring(const struct ring *ring, uint32_t head, const uint32_t *numbers,
+                           size_t count)
+{
+    uint32_t tail = head, kept;
+
+    while (tail - head < ring->entries && ring_peek(ring, tail))
+        tail++;
+    for (kept = tail; tail != head;) {
+        const struct ring_completion *completion = ring_entry(ring, --tail);
+
+        if (!bsearch(&completion->qp_num, numbers, count, sizeof(*numbers), compare_numbers) &&
+            --kept != tail)
+            ring_put_completion(ring, kept, completion);
+    }
+    return kept;
+}
+
+static void purge(struct verbsd *connection, struct object *cq, uint32_t *numbers, size_t count)
+{
+    struct queue *queue = &cq->queues->sides[SIDE_COMPLETIONS];
+    struct slot *slot;
+
+    qsort(numbers, count, sizeof(*numbers), compare_numbers);
+    slot = table_lock(&connection->table, cq->id, KIND_CQ, SIDE_COMPLETIONS);
+    if (!slot)
+        return;
+    queue->index = purge_ring(&queue->ring, queue->index, numbers, count);
+    atomic_store_explicit(&queue->ring.header->head, queue->index, memory_order_release);
+    spinlock_give(&slot->locks[SIDE_COMPLETIONS]);
+}
+
+static bool remember(struct object *cq, uint32_t number)
+{
+    struct cq_purge *pending = &cq->queues->cq.purge;
+
+    if (pending->count == pending->capacity) {
+        size_t capacity = MAX(2 * pending->capacity, 8);
+        uint32_t *numbers = reallocarray(pending->numbers, capacity, sizeof(*numbers));
+
+        if (!numbers)
+            return false;
+        pending->numbers = numbers;
+        pending->capacity = capacity;
+    }
+    pending->numbers[pending->count++] = number;
+    return true;
+}
+
+void purge_note(struct verbsd *connection, struct list *cqs, const struct object *qp)
+{
+    uint32_t number = qp->queues->qp.number;
+
+    for (uint32_t index = 0; index < qp->use_count; index++) {
+        struct object *cq = table_find(&connection->table, qp->uses[index].id);
+
+        if (!cq || cq->kind != KIND_CQ)
+            continue;
+        if (!remember(cq, number))
+            purge(connection, cq, &number, 1);
+        else if (!list_is_linked(&cq->queues->cq.purge.link))
+            list_append(cqs, &cq->queues->cq.purge.link);
+        cq->queues->cq.purge.cq = cq;
+    }
+}
+
+void purge_cancel(struct object *cq)
+{
+    struct cq_purge *pending = &cq->queues->cq.purge;
+
+    list_remove(&pending->link);
+    free(pending->numbers);
+    *pending = (struct cq_purge){0};
+}
+
+void purge_run(struct verbsd *connection, struct list *cqs)
+{
+    while (!list_is_empty(cqs)) {
+        struct cq_purge *pending = container_of(list_shift(cqs), struct cq_purge, link);
+
+        purge(connection, pending->cq, pending->numbers, pending->count);
+        purge_cancel(pending->cq);
+    }
+}

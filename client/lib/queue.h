@@ -1,0 +1,23 @@
+/* The client's side of a ring. */
+#pragma once
+
+#include "client/lib/call.h"
+
+/* Once its object has a slot, this is guarded by that side's lock. */
+struct queue {
+    struct ring ring; /* its header is NULL if the object has no such queue */
+    uint32_t depth;
+    uint32_t index;   /* the next entry to post, or to poll */
+    uint32_t retired; /* work queues: the header's, as last seen */
+    uint32_t max_sge;
+    struct arena_block *block;
+};
+
+/* Makes the ring and fills in the message that names it. Call it without the connection's lock. */
+int queue_init(struct verbsd *connection, struct queue *queue, uint32_t depth, uint32_t stride,
+               Verbsd__Ring *message);
+
+static inline uint32_t queue_flags(const struct queue *queue)
+{
+    return atomic_load_explicit(&queue->ring.header->flags, memory_order_acquire);
+}
