@@ -1,0 +1,1 @@
+executable('two_processes', 'two_processes.c', dependencies: libverbsd)
