@@ -17,6 +17,13 @@
 #define CARRY_ON (-1)
 
 static const struct command *const commands[] = {
+    &devices_command,
+    &tree_command,
+    &status_command,
+    &watch_command,
+    &metrics_command,
+    &kick_command,
+    &selftest_command,
     NULL,
 };
 
