@@ -89,7 +89,9 @@ int kinds_explain(int code, struct adopt_error *error)
                             "part of the range cannot be read; a mapped file may be shorter than "
                             "its mapping");
     case -ENOENT:
-        return kinds_refuse(error, code, "sharing memory with verbsd needs /proc; mount it");
+        return kinds_refuse(
+            error, code,
+            "sharing memory with verbsd needs the /proc of this PID namespace; mount it");
     case -EFBIG:
         return kinds_refuse(error, code,
                             "sharing memory with verbsd needs a huge sparse file; lift the file "

@@ -49,8 +49,12 @@ static int query_next(struct reader *reader, uint64_t from, struct mapping *mapp
         .name = (uintptr_t)reader->buffer,
         .name_size = sizeof(reader->buffer),
     };
-    long result = system_call(SYS_ioctl, reader->fd, QUERY_REQUEST, &query);
+    long result;
 
+    /* Valgrind does not know that the request writes here. */
+    for (size_t i = 0; i < sizeof(mapping->name); i++)
+        reader->buffer[i] = '\0';
+    result = system_call(SYS_ioctl, reader->fd, QUERY_REQUEST, &query);
     if (result < 0)
         return result == -ENOENT ? 0 : (int)result;
 

@@ -78,11 +78,12 @@ UNINSTRUMENTED void pages_copy(void *destination, const void *source, uint64_t l
  */
 static void lock_if_affordable(struct span span)
 {
+    static bool unknown_call; /* Valgrind warns at each attempt */
     struct rlimit limit = {0};
 
     system_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
-    if (store.held_bytes <= limit.rlim_cur / 2)
-        system_call(SYS_mlock2, span.address, span.length, MLOCK_ONFAULT);
+    if (!unknown_call && store.held_bytes <= limit.rlim_cur / 2)
+        unknown_call = system_call(SYS_mlock2, span.address, span.length, MLOCK_ONFAULT) == -ENOSYS;
 }
 
 int pages_map(struct span span)

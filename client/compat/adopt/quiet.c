@@ -96,9 +96,12 @@ static int run_in_helper(void)
     if (result < 0)
         return result;
 
-    /* With no exit signal, the helper is invisible to the program's SIGCHLD handler and wait(). */
+    /*
+     * With no exit signal, the helper is invisible to the program's SIGCHLD handler and wait(). gdb
+     * sees a vfork, for which it stops the other threads itself.
+     */
     helper = __clone(helper_main, workspace->stack + STACK_SIZE,
-                     CLONE_VM | CLONE_VFORK | CLONE_FILES | CLONE_UNTRACED, NULL);
+                     CLONE_VM | CLONE_VFORK | CLONE_FILES, NULL);
     if (helper < 0)
         workspace->result = -errno;
     else

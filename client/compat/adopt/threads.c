@@ -42,21 +42,6 @@ bool threads_caller_is_alone(void)
     return count_threads(AT_FDCWD, TASK_DIRECTORY) == 1;
 }
 
-int threads_open(struct threads *threads)
-{
-    *threads = (struct threads){
-        .process = system_call(SYS_getpid),
-        .caller = system_call(SYS_gettid),
-        .directory = system_call(SYS_openat, AT_FDCWD, TASK_DIRECTORY, O_DIRECTORY | O_CLOEXEC),
-    };
-    return MIN(threads->directory, 0);
-}
-
-void threads_close(struct threads *threads)
-{
-    system_call(SYS_close, threads->directory);
-}
-
 /* Takes a decimal or 0x number, and the character after it. */
 static uint64_t take_number(const char **text)
 {
@@ -74,6 +59,33 @@ static uint64_t take_number(const char **text)
     }
     *text = *next ? next + 1 : next;
     return value;
+}
+
+/* A /proc from another PID namespace has other numbers for our threads. */
+static bool proc_is_ours(void)
+{
+    char link[16] = {0};
+    const char *digits = link;
+
+    system_call(SYS_readlinkat, AT_FDCWD, "/proc/self", link, sizeof(link) - 1);
+    return (long)take_number(&digits) == system_call(SYS_getpid);
+}
+
+int threads_open(struct threads *threads)
+{
+    if (!proc_is_ours())
+        return -ENOENT;
+    *threads = (struct threads){
+        .process = system_call(SYS_getpid),
+        .caller = system_call(SYS_gettid),
+        .directory = system_call(SYS_openat, AT_FDCWD, TASK_DIRECTORY, O_DIRECTORY | O_CLOEXEC),
+    };
+    return MIN(threads->directory, 0);
+}
+
+void threads_close(struct threads *threads)
+{
+    system_call(SYS_close, threads->directory);
 }
 
 /* Reads the start of one of a thread's files as a string. Returns its length or a negative errno.
