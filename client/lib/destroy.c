@@ -20,15 +20,13 @@ static bool is_window_binding(const struct use *use)
 /* For an object without dependants. */
 static void remove_leaf(struct cascade *cascade, struct object *object)
 {
-    table_remove(&cascade->connection->table, object);
+    object_remove(cascade->connection, object);
     if (object->kind == KIND_QP)
         purge_note(cascade->connection, &cascade->cqs_to_purge, object);
     else if (object->kind == KIND_CQ)
         purge_cancel(object);
     else if (object->kind == KIND_MW)
         cascade->windows_removed++;
-    for (uint32_t index = 0; index < object->use_count; index++)
-        list_remove(&object->uses[index].link);
     object_free(cascade->connection, object);
 }
 

@@ -104,6 +104,25 @@ static void make_public_handle(struct call *call, const struct object *object,
     memcpy(call->value, &handle, sizeof(handle));
 }
 
+void object_remove(struct verbsd *connection, struct object *object)
+{
+    table_remove(&connection->table, object);
+    for (uint32_t index = 0; index < object->use_count; index++)
+        list_remove(&object->uses[index].link);
+}
+
+/* A window that went unnoticed with its MR holds nothing, so it need not be kept as displaced. */
+static void drop_unnoticed_window(struct verbsd *connection, uint64_t new_id)
+{
+    struct slot *slot = table_slot(&connection->table, new_id);
+    struct object *window = slot ? slot->object : NULL;
+
+    if (window && window->kind == KIND_MW) {
+        object_remove(connection, window);
+        object_free(connection, window);
+    }
+}
+
 static void finish_create(struct verbsd *connection, struct call *call)
 {
     struct object *object = call->object;
@@ -116,6 +135,7 @@ static void finish_create(struct verbsd *connection, struct call *call)
         object->context_id = object->id;
     if (object->kind == KIND_QP)
         object->queues->qp.number = call->reply->created->number;
+    drop_unnoticed_window(connection, object->id);
     if (!table_insert(&connection->table, object)) {
         call->result = -ENOMEM;
         call->reason = "out of memory";

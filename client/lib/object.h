@@ -91,6 +91,8 @@ int object_create_under(struct verbsd *connection, enum kind kind, uint64_t owne
                         const struct submission *submission);
 /* Puts a use in the graph, if what it names is there. Needs the lock. */
 void object_link(struct verbsd *connection, struct use *use);
+/* Takes an object without dependants out of the graph and the table. Needs the lock. */
+void object_remove(struct verbsd *connection, struct object *object);
 
 /* Finds an object, of any kind with KIND_NONE. On success the connection is left locked. */
 int object_lock(struct verbsd *connection, uint64_t id, enum kind kind, struct object **object);

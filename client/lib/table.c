@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The bits between kind and slot. Within one slot of one connection they only rise. */
+/* The bits between kind and slot, plus one. Within one slot of one connection they only rise. */
 static uint64_t handle_serial(uint64_t id)
 {
-    return (id & ((UINT64_C(1) << HANDLE_KIND_SHIFT) - 1)) >> HANDLE_SLOT_BITS;
+    return ((id & ((UINT64_C(1) << HANDLE_KIND_SHIFT) - 1)) >> HANDLE_SLOT_BITS) + 1;
 }
 
 static struct slot *make_slot(struct table *table, uint64_t id)
@@ -93,8 +93,8 @@ bool table_remembers(struct table *table, uint64_t id)
     struct slot *slot = table_slot(table, id);
     uint64_t serial = handle_serial(id);
 
-    return slot && slot->newest_serial && serial >= slot->oldest_serial &&
-           serial <= slot->newest_serial && !(slot->object && serial == slot->newest_serial);
+    return slot && serial >= slot->oldest_serial && serial <= slot->newest_serial &&
+           !(slot->object && serial == slot->newest_serial);
 }
 
 void table_visit(struct table *table, void (*drop)(void *context, struct object *), void *context)
