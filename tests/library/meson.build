@@ -1,0 +1,26 @@
+library_fixture = static_library(
+  'library-fixture',
+  'fixture.c',
+  include_directories: top_include,
+  dependencies: [libverbsd, cmocka],
+)
+
+foreach name : [
+  'busy',
+  'cleanup',
+  'daemon_loss',
+  'forking',
+  'scripted',
+  'string_forms',
+  'submitting',
+  'threads',
+]
+  executable(
+    name,
+    name + '.c',
+    include_directories: top_include,
+    implicit_include_directories: false,
+    link_with: library_fixture,
+    dependencies: [libverbsd, cmocka, threads],
+  )
+endforeach
