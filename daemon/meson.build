@@ -1,3 +1,16 @@
+# Each folder uses only those above it here, and proto/.
 subdir('base')
 subdir('config')
 subdir('device')
+subdir('core')
+subdir('datapath')
+subdir('verbs')
+subdir('server')
+
+daemon_sources = files('main.c', 'options.c', 'reload.c', 'service.c')
+verbsd = executable(
+  'verbsd',
+  daemon_sources,
+  dependencies: server,
+  install: true,
+)

@@ -1,6 +1,14 @@
+libsystemd = dependency('libsystemd')
+libuv = dependency('libuv')
+
 base_lib = static_library(
   'base',
-  files('error.c', 'keymap.c'),
+  files('error.c', 'keymap.c', 'log.c', 'poller.c', 'task.c', 'text.c', 'worker.c'),
   include_directories: top_include,
+  dependencies: [libsystemd, libuv, threads],
 )
-base = declare_dependency(link_with: base_lib, include_directories: top_include)
+base = declare_dependency(
+  link_with: base_lib,
+  include_directories: top_include,
+  dependencies: [libsystemd, libuv, threads],
+)

@@ -1,0 +1,156 @@
+#include "daemon/core/account.h"
+
+#include "daemon/core/settings.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct list accounts = LIST_INITIALIZER(accounts);
+static size_t account_count;
+static uint64_t last_id, total_used[RESOURCE_COUNT], ceiling_refusals[RESOURCE_COUNT];
+
+static bool holds_nothing(const struct account *account)
+{
+    for (size_t i = 0; i < RESOURCE_COUNT; i++)
+        if (account->used[i])
+            return false;
+    return crew_is_idle(&account->crew);
+}
+
+static void account_free(struct account *account)
+{
+    assert(holds_nothing(account));
+    while (!list_is_empty(&account->device_uses))
+        free(container_of(list_shift(&account->device_uses), struct device_use, link));
+    list_remove(&account->link);
+    account_count--;
+    free(account->tenant);
+    free(account);
+}
+
+static void forget_one_idle(void)
+{
+    list_for_each (account, &accounts, struct account, link) {
+        if (holds_nothing(account)) {
+            account_free(account);
+            return;
+        }
+    }
+}
+
+static bool belongs_to(const struct account *account, const struct identity *who)
+{
+    if (who->tenant)
+        return account->tenant && strcmp(account->tenant, who->tenant) == 0;
+    return !account->tenant && account->uid == who->uid;
+}
+
+struct account *account_get(const struct identity *who)
+{
+    struct account *account;
+
+    list_for_each (known, &accounts, struct account, link)
+        if (belongs_to(known, who))
+            return known;
+    if (account_count >= MAX_KEPT_ACCOUNTS)
+        forget_one_idle();
+
+    account = calloc(1, sizeof(*account));
+    if (!account)
+        return NULL;
+    account->tenant = who->tenant ? strdup(who->tenant) : NULL;
+    if (who->tenant && !account->tenant) {
+        free(account);
+        return NULL;
+    }
+    account->id = ++last_id;
+    account->uid = who->tenant ? 0 : who->uid;
+    list_init(&account->device_uses);
+    crew_init(&account->crew);
+    list_append(&accounts, &account->link);
+    account_count++;
+    return account;
+}
+
+void accounts_free(void)
+{
+    list_for_each_safe (account, &accounts, struct account, link)
+        account_free(account);
+}
+
+#define USE_FORMAT " is %" PRIu64 ", with %" PRIu64 " in use and %" PRIu64 " more asked for"
+
+int account_charge(struct account *account, const struct limits *quota, enum resource resource,
+                   uint64_t amount, struct error *error)
+{
+    uint64_t used = account->used[resource], limit = quota->of[resource];
+    uint64_t ceiling = settings_ceilings()->of[resource];
+
+    if (!range_fits(used, amount, limit)) {
+        account->refusals[resource]++;
+        if (account->tenant)
+            return refuse(error, EDQUOT, "the quota '%s' of tenant %s" USE_FORMAT,
+                          resource_name(resource), account->tenant, limit, used, amount);
+        return refuse(error, EDQUOT, "the quota '%s' of uid %u" USE_FORMAT, resource_name(resource),
+                      account->uid, limit, used, amount);
+    }
+    if (!range_fits(total_used[resource], amount, ceiling)) {
+        account->refusals[resource]++;
+        ceiling_refusals[resource]++;
+        return refuse(error, EDQUOT, "the daemon's ceiling '%s'" USE_FORMAT,
+                      resource_name(resource), ceiling, total_used[resource], amount);
+    }
+    account_overdraw(account, resource, amount);
+    return 0;
+}
+
+void account_overdraw(struct account *account, enum resource resource, uint64_t amount)
+{
+    account->used[resource] += amount;
+    total_used[resource] += amount;
+}
+
+void account_refund(struct account *account, enum resource resource, uint64_t amount)
+{
+    assert(account->used[resource] >= amount);
+    account->used[resource] -= amount;
+    total_used[resource] -= amount;
+}
+
+struct device_use *account_device_use(struct account *account, const char *device)
+{
+    struct device_use *use, *idle = NULL;
+    size_t count = 0;
+
+    list_for_each (known, &account->device_uses, struct device_use, link) {
+        if (strcmp(known->device, device) == 0)
+            return known;
+        if (!idle && !known->objects[KIND_CONTEXT])
+            idle = known;
+        count++;
+    }
+    if (count >= MAX_DEVICES_PER_ACCOUNT) {
+        if (!idle)
+            return NULL;
+        list_remove(&idle->link);
+        free(idle);
+    }
+    use = calloc(1, sizeof(*use));
+    if (!use)
+        return NULL;
+    snprintf(use->device, sizeof(use->device), "%s", device);
+    list_append(&account->device_uses, &use->link);
+    return use;
+}
+
+uint64_t accounts_used(enum resource resource)
+{
+    return total_used[resource];
+}
+
+uint64_t accounts_ceiling_refusals(enum resource resource)
+{
+    return ceiling_refusals[resource];
+}

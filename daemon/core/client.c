@@ -1,0 +1,149 @@
+#include "daemon/core/client.h"
+
+#include "daemon/base/text.h"
+#include "daemon/core/settings.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A handle table never shrinks, so what it takes beyond this many slots counts as queue memory. */
+#define FREE_HANDLE_SLOTS 4096
+
+struct list clients = LIST_INITIALIZER(clients);
+static uint64_t last_id;
+
+static void update_quota(struct client *client)
+{
+    config_quota(settings(), &client->identity, &client->quota);
+    client->account->quota = client->quota;
+    client->account->admitted = true;
+}
+
+int client_admit(struct client *client, struct error *error)
+{
+    static const struct object_class root_class = {.kind = KIND_NONE};
+    int result;
+
+    client->id = ++last_id;
+    client_set_command(client, NULL, 0);
+    if (!config_admits(settings(), &client->identity, geteuid()))
+        return refuse(error, EACCES,
+                      "uid %u may not connect: the daemon's configuration allows neither that user "
+                      "nor any of its groups",
+                      client->identity.uid);
+    update_quota(client);
+    result = client_check_descriptors(client, error);
+    if (result < 0 || (result = client_charge(client, RESOURCE_CONNECTIONS, 1, error)) < 0)
+        return result;
+
+    client->root = (struct object){.class = &root_class, .client = client};
+    list_init(&client->root.early_dependants);
+    list_init(&client->root.late_dependants);
+    list_init(&client->lost_contexts);
+    handle_table_init(&client->handles, client->id);
+    list_append(&clients, &client->link);
+    return 0;
+}
+
+void client_retire(struct client *client)
+{
+    task_cancel(&client->attention);
+    list_remove(&client->link);
+    handle_table_free(&client->handles);
+    account_refund(client->account, RESOURCE_QUEUE_BYTES, client->handle_bytes_charged);
+    account_refund(client->account, RESOURCE_CONNECTIONS, 1);
+}
+
+/* Unlike cmdline, comm takes no lock that the process could hold. */
+static ssize_t read_comm(pid_t pid, char *name, size_t size)
+{
+    char path[32];
+    ssize_t length;
+    int fd;
+
+    snprintf(path, sizeof(path), "/proc/%d/comm", pid);
+    fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return -1;
+    length = read(fd, name, size);
+    close(fd);
+    return length - 1; /* less the newline */
+}
+
+void client_set_command(struct client *client, const void *claimed, size_t length)
+{
+    char name[CLIENT_COMMAND_BYTES];
+    ssize_t seen;
+
+    if (client->command[0])
+        return;
+    seen = claimed ? -1 : read_comm(client->pid, name, sizeof(name));
+    if (seen > 0)
+        text_escape(client->command, sizeof(client->command), name, seen);
+    else
+        text_escape(client->command, sizeof(client->command), claimed, MIN(length, sizeof(name)));
+}
+
+void client_dismiss(struct client *client, int code, const char *reason)
+{
+    if (client->leaving)
+        return;
+    client->leaving = true;
+    client->farewell_code = code;
+    error_format(&client->farewell, "%s", code ? reason : "");
+    task_schedule(&client->attention);
+}
+
+void clients_update_quotas(void)
+{
+    /* Those that the new file would turn away stay, with the quota that they had. */
+    list_for_each (client, &clients, struct client, link)
+        if (config_admits(settings(), &client->identity, geteuid()))
+            update_quota(client);
+}
+
+int client_charge(struct client *client, enum resource resource, uint64_t amount,
+                  struct error *error)
+{
+    return account_charge(client->account, &client->quota, resource, amount, error);
+}
+
+int client_check_descriptors(struct client *client, struct error *error)
+{
+    int result;
+
+    account_refund(client->account, RESOURCE_DESCRIPTORS, 1);
+    result = client_charge(client, RESOURCE_DESCRIPTORS, 1, error);
+    if (result < 0)
+        account_overdraw(client->account, RESOURCE_DESCRIPTORS, 1);
+    return result;
+}
+
+int client_reserve_handle(struct client *client, struct error *error)
+{
+    uint32_t growth = handle_table_growth(&client->handles);
+    uint64_t bytes = growth < FREE_HANDLE_SLOTS ? 0 : growth * sizeof(struct handle_slot);
+    int result;
+
+    if (!growth)
+        return 0;
+    if (bytes && (result = client_charge(client, RESOURCE_QUEUE_BYTES, bytes, error)) < 0)
+        return result;
+    result = handle_table_grow(&client->handles, error);
+    if (result < 0)
+        account_refund(client->account, RESOURCE_QUEUE_BYTES, bytes);
+    else
+        client->handle_bytes_charged += bytes;
+    return result;
+}
+
+bool client_sees_everyone(const struct client *client)
+{
+    return !client->identity.tenant && client->identity.uid == 0;
+}
+
+bool client_sees(const struct client *client, const struct account *account)
+{
+    return client->account == account || client_sees_everyone(client);
+}

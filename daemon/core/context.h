@@ -1,0 +1,64 @@
+/* An open device, and the plain objects on it that several layers need to see. */
+#pragma once
+
+#include "daemon/base/keymap.h"
+#include "daemon/base/poller.h"
+#include "daemon/core/client.h"
+#include "daemon/core/event_stream.h"
+#include "daemon/device/device.h"
+
+/* Throughout the daemon, `hw` is an object's counterpart on its device. */
+struct context {
+    struct object object;
+    struct device *device;
+    const struct device_ops *ops;
+    struct device_context *hw;
+    struct device_use *use;
+    struct event_stream *events; /* NULL if the client wants none */
+    struct poller *pollers[DEVICE_MAX_EVENT_FDS];
+    struct keymap qps;     /* by number */
+    struct keymap windows; /* by the upper 24 bits of the rkey */
+    struct list host_link; /* see hotplug.h */
+    uint64_t host_serial;
+    struct list lost_link;
+    bool lost;
+    /* Objects that the device would not destroy, by `owner.link`. They go when it is closed. */
+    struct list leftovers;
+};
+
+struct pd {
+    struct object object;
+    struct device_pd *hw;
+};
+
+struct mr {
+    struct object object;
+    struct device_mr *hw;
+    struct mapping *mapping;
+    struct device_mr_attr attr;
+    uint32_t lkey, rkey;
+};
+
+struct ah {
+    struct object object;
+    struct device_ah *hw;
+};
+
+struct xrcd {
+    struct object object;
+    struct device_xrcd *hw;
+    struct descriptor *file; /* NULL for a private domain */
+};
+
+struct channel {
+    struct object object;
+    struct event_stream *events;
+};
+
+/* -EOPNOTSUPP, for a slot that the device's table leaves empty. */
+int context_lacks(const struct context *context, const char *what, struct error *error);
+/* The device is gone: tells the client, and has the context destroyed. */
+void context_lose(struct context *context);
+/* Sends an asynchronous event about `object` to its owner. `reason` may be NULL. */
+void context_send_event(struct object *object, enum ibv_event_type type, uint8_t port,
+                        const char *reason);

@@ -1,0 +1,30 @@
+/*
+ * Which devices there are. The host is scanned anew for each request that asks, so devices come and
+ * go without a monitor, and each context owns its own `struct device`.
+ */
+#pragma once
+
+#include "daemon/core/client.h"
+#include "daemon/device/device.h"
+
+struct device_list {
+    struct device **host;
+    int host_count;
+};
+
+int devices_start(void);
+void devices_stop(void);
+
+/* Whether a device_list needs device_list_scan(), or is good when zeroed. */
+bool devices_need_scan(void);
+/* Slow. */
+int device_list_scan(struct device_list *list, struct error *error);
+/* The devices that this client may use, host devices first; NULL past the last. */
+struct device *device_list_next(const struct device_list *list, const struct client *client,
+                                int *position);
+/* Releases all but `kept`, which may be NULL. */
+void device_list_free(struct device_list *list, const struct device *kept);
+void device_release(struct device *device);
+
+/* device_ops.progress, for the devices that have it. */
+enum device_progress devices_progress(uint64_t now_ns, uint64_t *deadline_ns);

@@ -1,0 +1,24 @@
+core_dependencies = [base, config, proto, soft_device, ibverbs_device]
+core_lib = static_library(
+  'core',
+  files(
+    'account.c',
+    'activity.c',
+    'cascade.c',
+    'client.c',
+    'context.c',
+    'description.c',
+    'descriptor.c',
+    'devices.c',
+    'event_stream.c',
+    'handle_table.c',
+    'hotplug.c',
+    'memory.c',
+    'object.c',
+    'settings.c',
+    'watch.c',
+    'window.c',
+  ),
+  dependencies: core_dependencies,
+)
+core = declare_dependency(link_with: core_lib, dependencies: core_dependencies)

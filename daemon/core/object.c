@@ -1,0 +1,177 @@
+#include "daemon/core/object.h"
+
+#include "daemon/core/activity.h"
+#include "daemon/core/client.h"
+#include "daemon/core/context.h"
+#include "proto/names.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void edge_connect(struct edge *edge, struct object *from, struct object *to)
+{
+    list_remove(&edge->link);
+    edge->from = from;
+    edge->to = to;
+    if (!to)
+        return;
+    if (from->class->order == DESTROY_FIRST)
+        list_prepend(&to->early_dependants, &edge->link);
+    else if (from->class->order == DESTROY_EARLY)
+        list_append(&to->early_dependants, &edge->link);
+    else
+        list_append(&to->late_dependants, &edge->link);
+}
+
+/* Charges for `object`, or for something that it is to own. */
+static int charge_under(struct object *object, enum resource resource, uint64_t amount,
+                        struct error *error)
+{
+    int result = client_charge(object->client, resource, amount, error);
+
+    if (result < 0 && object->context)
+        object->context->use->refusals++;
+    return result;
+}
+
+int object_new(const struct object_class *class, struct object *owner, void *result,
+               struct error *error)
+{
+    struct client *client = owner->client;
+    struct object *object;
+    int status = client_reserve_handle(client, error);
+
+    if (status < 0 || (status = charge_under(owner, class->resource, 1, error)) < 0)
+        return status;
+    object = calloc(1, class->size);
+    if (!object) {
+        account_refund(client->account, class->resource, 1);
+        return refuse_no_memory(error);
+    }
+    object->class = class;
+    object->client = client;
+    object->context = owner->context;
+    object->handle = handle_table_add(&client->handles, class->kind, object);
+    list_init(&object->early_dependants);
+    list_init(&object->late_dependants);
+    edge_connect(&object->owner, object, owner);
+    client->object_count++;
+    if (object->context)
+        object->context->use->objects[class->kind]++;
+    memcpy(result, &object, sizeof(void *));
+    return 0;
+}
+
+void object_publish(struct object *object)
+{
+    object->visible = true;
+    activity_created(object);
+}
+
+void object_unlink(struct object *object)
+{
+    edge_connect(&object->owner, object, NULL);
+    for (uint32_t i = 0; i < object->use_count; i++)
+        object_use(object, i, NULL);
+}
+
+void object_free(struct object *object)
+{
+    struct client *client = object->client;
+
+    assert(!object_first_dependant(object));
+    object_unlink(object);
+    if (object->class->release)
+        object->class->release(object);
+    for (enum resource i = OBJECT_FIRST_CHARGE; i <= OBJECT_LAST_CHARGE; i++)
+        object_refund(object, i, object->charges[i - OBJECT_FIRST_CHARGE]);
+    account_refund(client->account, object->class->resource, 1);
+    if (object->context)
+        object->context->use->objects[object->class->kind]--;
+    client->object_count--;
+    handle_table_remove(&client->handles, object->handle);
+    free(object);
+}
+
+int object_charge(struct object *object, enum resource resource, uint64_t amount,
+                  struct error *error)
+{
+    int result = amount ? charge_under(object, resource, amount, error) : 0;
+
+    if (result < 0)
+        return result;
+    object->charges[resource - OBJECT_FIRST_CHARGE] += amount;
+    if (resource == RESOURCE_REGISTERED_BYTES) {
+        object->client->registered_bytes += amount;
+        object->context->use->registered_bytes += amount;
+    }
+    return 0;
+}
+
+void object_refund(struct object *object, enum resource resource, uint64_t amount)
+{
+    if (!amount)
+        return;
+    account_refund(object->client->account, resource, amount);
+    object->charges[resource - OBJECT_FIRST_CHARGE] -= amount;
+    if (resource == RESOURCE_REGISTERED_BYTES) {
+        object->client->registered_bytes -= amount;
+        object->context->use->registered_bytes -= amount;
+    }
+}
+
+void object_use(struct object *object, uint32_t index, struct object *target)
+{
+    edge_connect(&object->uses[index], object, target);
+}
+
+struct object *object_first_dependant(const struct object *object)
+{
+    if (!list_is_empty(&object->early_dependants))
+        return list_first(&object->early_dependants, struct edge, link)->from;
+    if (!list_is_empty(&object->late_dependants))
+        return list_first(&object->late_dependants, struct edge, link)->from;
+    return NULL;
+}
+
+void *object_lookup(const struct client *client, uint64_t handle, enum kind kind)
+{
+    struct object *object = handle_table_at(&client->handles, handle_slot(handle));
+
+    if (!object || object->handle != handle || !object->visible || handle_kind(handle) != kind)
+        return NULL;
+    return object;
+}
+
+int object_find(const struct client *client, uint64_t handle, enum kind kind, void *result,
+                struct error *error)
+{
+    struct object *object = object_lookup(client, handle, handle_kind(handle));
+
+    if (!handle)
+        return refuse(error, EINVAL, "the request names no %s", kind ? kind_label(kind) : "object");
+    if (!object)
+        return handle_table_explain(&client->handles, handle, error);
+    if (kind != KIND_NONE && object->class->kind != kind)
+        return refuse(error, EINVAL, "handle %#" PRIx64 " is of the wrong kind: %s, not %s", handle,
+                      kind_label(object->class->kind), kind_label(kind));
+    memcpy(result, &object, sizeof(void *));
+    return 0;
+}
+
+int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
+                   struct error *error)
+{
+    struct object *object;
+    int status = object_find(context->object.client, handle, kind, &object, error);
+
+    if (status < 0)
+        return status;
+    if (object->context != context)
+        return refuse(error, EINVAL, "%s %#" PRIx64 " belongs to another context", kind_label(kind),
+                      handle);
+    memcpy(result, &object, sizeof(void *));
+    return 0;
+}

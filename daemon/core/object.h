@@ -1,0 +1,92 @@
+/*
+ * The object graph. Each object has one owner and may use others; both kinds of edge make it their
+ * dependant. Only the loop thread touches the graph.
+ */
+#pragma once
+
+#include "daemon/base/error.h"
+#include "daemon/config/resource.h"
+#include "proto/handle.h"
+#include "proto/list.h"
+
+struct client;
+struct context;
+struct description;
+struct object;
+
+/* Where an object stands among its owner's dependants, and so when a cascade reaches it. */
+enum destroy_order {
+    DESTROY_LATE,
+    DESTROY_EARLY, /* what carries traffic, so that it stops before its memory goes */
+    DESTROY_FIRST,
+};
+
+struct object_class {
+    enum kind kind;
+    enum resource resource;
+    size_t size; /* of the struct that begins with the struct object */
+    enum destroy_order order;
+    bool destroy_is_slow; /* destroy() runs on a worker if the device blocks */
+
+    /* Each is optional. Before destroy(), on the loop. */
+    void (*stop)(struct object *object);
+    /* Removes it from the device. A failure leaves it whole. */
+    int (*destroy)(struct object *object, struct error *error);
+    /* When destroy() failed in a forced cascade: lets go of other objects, which go on without it.
+     */
+    void (*abandon)(struct object *object);
+    /* Frees the rest, also of an object that was only half made. */
+    void (*release)(struct object *object);
+    /* Must not ask the device, which a worker may be using. */
+    void (*describe)(const struct object *object, struct description *description);
+};
+
+/* Unused while `to` is NULL. */
+struct edge {
+    struct list link;
+    struct object *from, *to;
+};
+
+#define OBJECT_FIRST_CHARGE RESOURCE_REGISTERED_BYTES
+#define OBJECT_LAST_CHARGE RESOURCE_DESCRIPTORS
+
+struct object {
+    uint64_t handle;
+    const struct object_class *class;
+    struct client *client;
+    struct context *context; /* NULL if it is of no device */
+    struct list early_dependants, late_dependants;
+    struct edge owner;
+    struct edge *uses; /* in the enclosing struct */
+    uint32_t use_count;
+    bool visible; /* false while it is being made or destroyed */
+    uint64_t charges[OBJECT_LAST_CHARGE - OBJECT_FIRST_CHARGE + 1];
+};
+
+/* Charges, allocates zeroed and links an object. object_publish() or object_free() follows. */
+int object_new(const struct object_class *class, struct object *owner, void *result,
+               struct error *error);
+void object_publish(struct object *object);
+/* For an object that is no longer on its device, and has no dependants. */
+void object_free(struct object *object);
+/* Cuts its edges to others, so that they can go before it. */
+void object_unlink(struct object *object);
+
+/* Bytes, mappings or descriptors, which object_free() refunds. */
+int object_charge(struct object *object, enum resource resource, uint64_t amount,
+                  struct error *error);
+void object_refund(struct object *object, enum resource resource, uint64_t amount);
+
+/* Points uses[index] at `target`, or at nothing. */
+void object_use(struct object *object, uint32_t index, struct object *target);
+/* The one that a cascade takes next, or NULL. */
+struct object *object_first_dependant(const struct object *object);
+
+/* A visible object of this kind, or NULL. */
+void *object_lookup(const struct client *client, uint64_t handle, enum kind kind);
+/* The same with an error. KIND_NONE takes any kind. `result` points to a pointer. */
+int object_find(const struct client *client, uint64_t handle, enum kind kind, void *result,
+                struct error *error);
+/* The same, for an object that must be of `context`. */
+int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
+                   struct error *error);

@@ -1,0 +1,42 @@
+#include "daemon/core/window.h"
+
+struct mw *window_by_rkey(const struct context *context, uint32_t rkey)
+{
+    uint32_t *key = keymap_find(&context->windows, rkey >> 8);
+
+    return key ? container_of(key, struct mw, key_index) : NULL;
+}
+
+static void commit(struct mw *mw)
+{
+    object_use(&mw->object, MW_BOUND, mw->uses[MW_BINDING].to);
+    mw->rkey = mw->next_rkey;
+}
+
+void window_change_posted(struct mw *mw, uint64_t change, struct mr *mr, uint32_t rkey)
+{
+    if (mw->change && mw->uses[MW_BINDING].to)
+        commit(mw);
+    mw->change = change;
+    mw->next_rkey = mw->key_index << 8 | (rkey & 0xff);
+    object_use(&mw->object, MW_BINDING, mr ? &mr->object : NULL);
+}
+
+void window_change_finished(struct mw *mw, uint64_t change, bool succeeded)
+{
+    if (mw->change != change)
+        return;
+    if (succeeded)
+        commit(mw);
+    mw->change = 0;
+    object_use(&mw->object, MW_BINDING, NULL);
+}
+
+void window_invalidated(struct mw *mw, uint32_t rkey)
+{
+    /* If the peer used the key of an unfinished bind, that bind had succeeded. */
+    if (mw->change && mw->next_rkey == rkey)
+        window_change_finished(mw, mw->change, true);
+    if (mw->rkey == rkey)
+        object_use(&mw->object, MW_BOUND, NULL);
+}

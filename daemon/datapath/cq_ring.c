@@ -1,0 +1,156 @@
+#include "daemon/datapath/cq_ring.h"
+
+#include "daemon/datapath/ring_memory.h"
+
+#define STRIDE sizeof(struct ring_completion)
+
+static uint32_t read_head(const struct cq *cq)
+{
+    /* Acquire: the client has finished with the entries before it. */
+    return atomic_load_explicit(&cq->memory.ring.header->head, memory_order_acquire);
+}
+
+static void write_head(struct cq *cq, uint32_t head)
+{
+    atomic_store_explicit(&cq->memory.ring.header->head, head, memory_order_relaxed);
+}
+
+static bool arms_by_request(const struct cq *cq)
+{
+    return cq->channel.to && !cq->object.context->device->tells_solicited;
+}
+
+static int find_memory(struct cq *cq, struct ring_memory *memory, const Verbsd__Ring *place,
+                       uint32_t size, struct error *error)
+{
+    uint64_t on_device = (uint64_t)size * sizeof(struct device_wc);
+    int result;
+
+    if (size < 1 || size > RING_MAX_CQ_DEPTH)
+        return refuse(error, EINVAL, "cqe must be from 1 to %u, not %u", RING_MAX_CQ_DEPTH, size);
+    if (place)
+        result = ring_memory_attach(memory, &cq->object, place, size, STRIDE, on_device, error);
+    else
+        result = ring_memory_allocate(memory, &cq->object, size, STRIDE, on_device, error);
+    if (result == 0 && arms_by_request(cq))
+        ring_memory_set_flag(memory, RING_ARM_BY_REQUEST);
+    return result;
+}
+
+int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error)
+{
+    Verbsd__Event event = VERBSD__EVENT__INIT;
+
+    event.body_case = VERBSD__EVENT__BODY_CQ;
+    event.cq = cq->object.handle;
+    cq->event.data = cq->event_bytes;
+    cq->event.size = verbsd__event__pack(&event, cq->event_bytes);
+    cq->size = size;
+    cq->arms_on_request = arms_by_request(cq);
+    return find_memory(cq, &cq->memory, place, size, error);
+}
+
+void cq_ring_close(struct cq *cq)
+{
+    list_remove(&cq->hot_link);
+    list_remove(&cq->event.link);
+    ring_memory_set_flag(&cq->memory, RING_DEAD);
+    ring_memory_detach(&cq->memory, &cq->object);
+}
+
+int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error)
+{
+    struct ring_header *old = cq->memory.ring.header;
+    struct ring_memory memory = {0};
+    uint32_t head = read_head(cq);
+    int result;
+
+    if (!place != !cq->memory.mapping)
+        return refuse(error, EINVAL, "a CQ that %s ring must be resized %s one",
+                      place ? "has no" : "has a", place ? "without" : "with");
+    if (cq->overrun)
+        return refuse(error, EINVAL, "the CQ has overrun");
+    if (cq->tail - head > size)
+        return refuse(error, EINVAL, "the CQ holds %u completions, more than the new size of %u",
+                      cq->tail - head, size);
+    result = find_memory(cq, &memory, place, size, error);
+    if (result < 0 || (result = cq->object.context->ops->resize_cq(cq->hw, size, error)) < 0) {
+        ring_memory_detach(&memory, &cq->object);
+        return result;
+    }
+    if (!place)
+        ring_move(&memory.ring, &cq->memory.ring, head, cq->tail);
+    atomic_fetch_or(&memory.ring.header->armed, atomic_load(&old->armed));
+    ring_memory_detach(&cq->memory, &cq->object);
+    cq->memory = memory;
+    cq->size = size;
+    cq->known_head = head;
+    write_head(cq, head);
+    return 0;
+}
+
+void cq_ring_overrun(struct cq *cq)
+{
+    struct error reason;
+
+    if (cq->overrun)
+        return;
+    cq->overrun = true;
+    ring_memory_set_flag(&cq->memory, RING_OVERRUN);
+    error_format(&reason, "the CQ overran: more than its %u completions were left unpolled",
+                 cq->size);
+    context_send_event(&cq->object, IBV_EVENT_CQ_ERR, 0, reason.text);
+}
+
+bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool solicited)
+{
+    if (cq->tail - cq->known_head >= cq->size) {
+        cq->known_head = read_head(cq);
+        if (cq->tail - cq->known_head >= cq->size) {
+            if (cq->ignores_overrun)
+                return true;
+            cq_ring_overrun(cq);
+        }
+    }
+    if (cq->overrun)
+        return false;
+    ring_put_completion(&cq->memory.ring, cq->tail++, completion);
+    cq->news |= RING_ARMED_ANY;
+    if (solicited || completion->status != IBV_WC_SUCCESS)
+        cq->news |= RING_ARMED_SOLICITED;
+    return true;
+}
+
+void cq_ring_announce(struct cq *cq)
+{
+    _Atomic uint32_t *armed = &cq->memory.ring.header->armed;
+    struct channel *channel = (struct channel *)cq->channel.to;
+    uint32_t news = cq->news;
+
+    cq->news = 0;
+    if (!news || !channel)
+        return;
+    /* Orders the completions before the look at `armed`; the client fences the other way round. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (!(atomic_load_explicit(armed, memory_order_relaxed) & news))
+        return;
+    atomic_store(armed, 0);
+    event_stream_post(channel->events, &cq->event);
+}
+
+bool cq_ring_take(struct cq *cq, struct ring_completion *completion)
+{
+    uint32_t head = read_head(cq);
+
+    if (head == cq->tail)
+        return false;
+    *completion = *(struct ring_completion *)ring_entry(&cq->memory.ring, head);
+    write_head(cq, head + 1);
+    return true;
+}
+
+void cq_ring_purge(struct cq *cq, uint32_t qp_num)
+{
+    if (!cq->memory.mapping)
+        write_head(cq, ring_purge(&cq->memory.ring, read_head(cq), qp_num));
+}

@@ -1,0 +1,19 @@
+/* The client's side of a CQ: its ring, its arming and its events. */
+#pragma once
+
+#include "daemon/datapath/queues.h"
+
+/* Sets up the ring of a new CQ, whose channel is already linked. `place` may be NULL. */
+int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);
+void cq_ring_close(struct cq *cq);
+/* Resizes the device's CQ too. */
+int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);
+
+/* False if the CQ has overrun. cq_ring_announce() must follow, once for a batch. */
+bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool solicited);
+void cq_ring_announce(struct cq *cq);
+void cq_ring_overrun(struct cq *cq);
+
+/* For a CQ without a Ring, where the daemon is the consumer too. */
+bool cq_ring_take(struct cq *cq, struct ring_completion *completion);
+void cq_ring_purge(struct cq *cq, uint32_t qp_num);

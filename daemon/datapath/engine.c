@@ -1,0 +1,159 @@
+#include "daemon/datapath/engine.h"
+
+#include "daemon/core/devices.h"
+#include "daemon/datapath/completion.h"
+#include "daemon/datapath/failure.h"
+#include "daemon/datapath/heat.h"
+#include "daemon/datapath/lane.h"
+#include "daemon/datapath/wait_policy.h"
+#include "daemon/datapath/work_queue.h"
+
+/* Rounds go on this long before the loop looks at its sockets. */
+#define TURN_NS (25 * NS_PER_US)
+#define LANES_PER_ROUND 16
+#define CQS_PER_ROUND 64
+#define CATCH_UP_ROUNDS 4
+
+static uv_prepare_t before_poll;
+static uv_idle_t keep_awake;
+static uv_timer_t device_timer;
+static uint64_t timer_deadline_ns;
+
+/* Moves the first link to the back, and gives it. */
+static struct list *rotate(struct list *head)
+{
+    struct list *link = list_shift(head);
+
+    list_append(head, link);
+    return link;
+}
+
+static void serve_lanes(uint64_t linger_ns)
+{
+    const struct list *last = hot_lanes.previous, *link = NULL;
+
+    for (int i = 0; i < LANES_PER_ROUND && link != last && !list_is_empty(&hot_lanes); i++) {
+        link = rotate(&hot_lanes);
+        lane_serve(container_of(link, struct lane, hot_link), linger_ns);
+    }
+}
+
+static void serve_cqs(uint64_t linger_ns)
+{
+    const struct list *last = hot_cqs.previous, *link = NULL;
+
+    for (int i = 0; i < CQS_PER_ROUND && link != last && !list_is_empty(&hot_cqs); i++) {
+        link = rotate(&hot_cqs);
+        cq_serve(container_of(link, struct cq, hot_link), linger_ns);
+    }
+}
+
+/* True if there is more to do, or to poll for. */
+static bool run_round(uint64_t *deadline_ns)
+{
+    uint64_t linger_ns = wait_policy_linger_ns();
+    bool had_cqs;
+    enum device_progress progress;
+
+    serve_lanes(linger_ns);
+    progress = devices_progress(round_ns, deadline_ns);
+    had_cqs = !list_is_empty(&hot_cqs);
+    serve_cqs(linger_ns);
+    /* A completion can make work for a device, as an overrun does, so the device looks last. */
+    return progress == DEVICE_BUSY || had_cqs || !list_is_empty(&hot_lanes);
+}
+
+static void wake_up(uv_idle_t *handle)
+{
+}
+
+static void on_timer(uv_timer_t *handle)
+{
+    /* Timers run before the loop works out how long to sleep, and so does on_prepare(). */
+}
+
+static void set_timer(uint64_t deadline_ns)
+{
+    if (deadline_ns == UINT64_MAX) {
+        uv_timer_stop(&device_timer);
+    } else if (deadline_ns != timer_deadline_ns || !uv_is_active((uv_handle_t *)&device_timer)) {
+        uv_update_time(uv_default_loop());
+        uv_timer_start(&device_timer, on_timer,
+                       (deadline_ns - MIN(deadline_ns, round_ns)) / NS_PER_MS + 1, 0);
+    }
+    timer_deadline_ns = deadline_ns;
+}
+
+static void on_prepare(uv_prepare_t *handle)
+{
+    uint64_t turn_end_ns, deadline_ns;
+
+    round_ns = monotonic_ns();
+    turn_end_ns = round_ns + TURN_NS;
+    while (run_round(&deadline_ns)) {
+        round_ns = monotonic_ns();
+        if (round_ns >= turn_end_ns) {
+            uv_idle_start(&keep_awake, wake_up);
+            return;
+        }
+    }
+    uv_idle_stop(&keep_awake);
+    set_timer(deadline_ns);
+}
+
+void engine_catch_up(void)
+{
+    uint64_t deadline_ns;
+
+    for (int i = 0; i < CATCH_UP_ROUNDS; i++) {
+        round_ns = monotonic_ns();
+        if (devices_progress(round_ns, &deadline_ns) != DEVICE_BUSY)
+            break;
+    }
+    serve_cqs(UINT64_MAX);
+}
+
+static void on_async_event(void *context_user, const struct device_event *event)
+{
+    struct context *context = context_user;
+    struct object *object = event->user ? event->user : &context->object;
+
+    if (event->type == IBV_EVENT_DEVICE_FATAL) {
+        context_lose(context);
+    } else if (event->type == IBV_EVENT_CQ_ERR && object->class->kind == KIND_CQ) {
+        /* The client hears of it after the completions that did fit. */
+        ((struct cq *)object)->device_overrun = true;
+        cq_heat((struct cq *)object);
+    } else {
+        context_send_event(object, event->type, event->port, event->reason);
+    }
+}
+
+static void on_qp_failed(void *qp_user, enum ibv_qp_state state, const char *reason)
+{
+    qp_set_state(qp_user, state, reason);
+}
+
+const struct device_host engine_host = {
+    .cq_event = cq_on_device_event,
+    .async_event = on_async_event,
+    .refill_qp = work_queue_refill_qp,
+    .refill_srq = work_queue_refill_srq,
+    .qp_failed = on_qp_failed,
+};
+
+int engine_start(void)
+{
+    uv_idle_init(uv_default_loop(), &keep_awake);
+    uv_timer_init(uv_default_loop(), &device_timer);
+    uv_prepare_init(uv_default_loop(), &before_poll);
+    uv_prepare_start(&before_poll, on_prepare);
+    wait_policy_start();
+    return lanes_start();
+}
+
+void engine_stop(void)
+{
+    uv_prepare_stop(&before_poll);
+    lanes_stop();
+}

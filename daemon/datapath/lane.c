@@ -1,0 +1,226 @@
+#include "daemon/datapath/lane.h"
+
+#include "daemon/datapath/failure.h"
+#include "daemon/datapath/heat.h"
+#include "daemon/datapath/post.h"
+#include "daemon/datapath/ring_memory.h"
+#include "daemon/datapath/wait_policy.h"
+#include "daemon/datapath/work_queue.h"
+
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define QUEUES_PER_ROUND 16
+#define DOORBELLS_PER_TURN 64
+#define FLUSH_BATCH 64
+
+/*
+ * Doorbells are watched edge-triggered and never read. The client shares the eventfd's flags, and
+ * could make a read block. libuv cannot watch edges, hence an epoll of their own.
+ */
+static int doorbells = -1;
+static struct poller *doorbell_poller;
+
+static void on_doorbells(void *unused, int events)
+{
+    struct epoll_event rung[DOORBELLS_PER_TURN];
+    int count = epoll_wait(doorbells, rung, DOORBELLS_PER_TURN, 0);
+
+    for (int i = 0; i < count; i++)
+        lane_heat(rung[i].data.ptr);
+}
+
+int lanes_start(void)
+{
+    doorbells = epoll_create1(EPOLL_CLOEXEC);
+    if (doorbells < 0)
+        return -errno;
+    doorbell_poller = poller_new(doorbells, on_doorbells, NULL);
+    if (!doorbell_poller)
+        return -ENOMEM;
+    poller_wait_for(doorbell_poller, UV_READABLE);
+    return 0;
+}
+
+void lanes_stop(void)
+{
+    poller_free(doorbell_poller);
+    doorbell_poller = NULL;
+    if (doorbells >= 0)
+        close(doorbells);
+    doorbells = -1;
+}
+
+void lane_init(struct lane *lane, struct client *client)
+{
+    *lane = (struct lane){.client = client};
+    list_init(&lane->hot_queues);
+    list_init(&lane->unflushed);
+    list_init(&lane->failures);
+    client->lane = lane;
+}
+
+/* By name: any call on the descriptor itself could reach a file system that blocks. */
+static bool is_eventfd(int fd)
+{
+    static const char expected[] = "anon_inode:[eventfd]";
+    char path[32], name[sizeof(expected)] = "";
+
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return readlink(path, name, sizeof(name)) == sizeof(name) - 1 && strcmp(name, expected) == 0;
+}
+
+int lane_attach(struct lane *lane, const Verbsd__Extent *place, struct descriptor **doorbell,
+                struct error *error)
+{
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = lane};
+    struct mapping *mapping;
+    void *page;
+    int result;
+
+    if (lane->page)
+        return refuse(error, EBUSY, "this connection already has a wake page");
+    if (!*doorbell)
+        return refuse(error, EBADF, "the request needs a descriptor: an eventfd");
+    if (!is_eventfd((*doorbell)->fd))
+        return refuse(error, EINVAL, "the doorbell must be an eventfd");
+    result = ring_memory_map(lane->client, place->buffer, place->offset, sizeof(*lane->page),
+                             &mapping, &page, error);
+    if (result < 0)
+        return result;
+    if (epoll_ctl(doorbells, EPOLL_CTL_ADD, (*doorbell)->fd, &event) < 0) {
+        result = refuse(error, errno, "the daemon could not watch the doorbell: %m");
+        mapping_release(mapping);
+        return result;
+    }
+    lane->page = page;
+    lane->mapping = mapping;
+    lane->doorbell = *doorbell;
+    *doorbell = NULL;
+    return 0;
+}
+
+void lane_halt(struct lane *lane)
+{
+    list_remove(&lane->hot_link);
+    if (!lane->doorbell)
+        return;
+    /* Closing would not remove it, since the client holds it too. */
+    epoll_ctl(doorbells, EPOLL_CTL_DEL, lane->doorbell->fd, NULL);
+    descriptor_release_now(lane->doorbell);
+    lane->doorbell = NULL;
+}
+
+void lane_finish(struct lane *lane)
+{
+    lane_halt(lane);
+    mapping_release(lane->mapping);
+    failures_forget(lane);
+}
+
+struct object *lane_kick(struct lane *lane, uint64_t handle)
+{
+    struct object *object = object_lookup(lane->client, handle, handle_kind(handle));
+    struct qp *qp = (struct qp *)object;
+
+    if (!object)
+        return NULL;
+    switch (object->class->kind) {
+    case KIND_QP:
+        work_queue_heat(&qp->recv);
+        work_queue_heat(&qp->send);
+        return object;
+    case KIND_SRQ:
+        work_queue_heat(&((struct srq *)object)->queue);
+        return object;
+    case KIND_CQ:
+        cq_heat((struct cq *)object);
+        return object;
+    default:
+        return NULL;
+    }
+}
+
+static bool take_kicks(struct lane *lane)
+{
+    unsigned taken = 0;
+
+    for (; lane->page && taken < RING_KICK_SLOTS; taken++, lane->next_kick++) {
+        _Atomic uint64_t *slot = &lane->page->kicks[lane->next_kick % RING_KICK_SLOTS];
+        uint64_t handle = atomic_load_explicit(slot, memory_order_acquire);
+
+        if (!handle)
+            break;
+        atomic_store_explicit(slot, 0, memory_order_relaxed);
+        lane_kick(lane, handle);
+    }
+    return taken > 0;
+}
+
+/* Moves the first hot queue to the back, and gives it. */
+static struct work_queue *next_queue(struct lane *lane)
+{
+    struct list *link = list_shift(&lane->hot_queues);
+
+    list_append(&lane->hot_queues, link);
+    return container_of(link, struct work_queue, hot_link);
+}
+
+bool lane_serve(struct lane *lane, uint64_t linger_ns)
+{
+    bool worked = take_kicks(lane);
+    const struct list *last = lane->hot_queues.previous;
+
+    for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&lane->hot_queues); i++) {
+        struct work_queue *queue = next_queue(lane);
+
+        worked |= work_queue_serve(queue, linger_ns);
+        if (&queue->hot_link == last)
+            break;
+    }
+    wait_policy_meet(lane, worked);
+    if (!has_lingered(&lane->worked_ns, worked, linger_ns) || !list_is_empty(&lane->hot_queues))
+        return worked;
+
+    list_remove(&lane->hot_link);
+    if (lane->page)
+        stop_watching(&lane->page->watched);
+    if (!take_kicks(lane))
+        return false;
+    lane_heat(lane);
+    return true;
+}
+
+/* A client that keeps posting gets one queue's depth flushed, and no more. */
+static void begin_flush(struct lane *lane)
+{
+    list_for_each (queue, &lane->hot_queues, struct work_queue, hot_link) {
+        if (!ring_peek(&queue->memory.ring, queue->consumed))
+            continue;
+        queue->flush_end = queue->consumed + queue->depth;
+        list_append(&lane->unflushed, &queue->flush_link);
+    }
+}
+
+enum flush_result lane_flush(struct lane *lane, uint64_t deadline_ns)
+{
+    if (!lane->flushing) {
+        take_kicks(lane);
+        if (list_is_empty(&lane->hot_queues))
+            return FLUSH_NOTHING;
+        lane->flushing = true;
+        begin_flush(lane);
+    }
+    while (!list_is_empty(&lane->unflushed)) {
+        struct work_queue *queue = list_first(&lane->unflushed, struct work_queue, flush_link);
+
+        if ((int32_t)(queue->flush_end - queue->consumed) <= 0 ||
+            post_from_ring(queue, FLUSH_BATCH) < FLUSH_BATCH)
+            list_remove(&queue->flush_link);
+        if (!list_is_empty(&lane->unflushed) && monotonic_ns() >= deadline_ns)
+            return FLUSH_UNFINISHED;
+    }
+    lane->flushing = false;
+    return FLUSH_DONE;
+}

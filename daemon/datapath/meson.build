@@ -1,0 +1,18 @@
+datapath_lib = static_library(
+  'datapath',
+  files(
+    'completion.c',
+    'cq_ring.c',
+    'engine.c',
+    'failure.c',
+    'heat.c',
+    'lane.c',
+    'post.c',
+    'retire.c',
+    'ring_memory.c',
+    'wait_policy.c',
+    'work_queue.c',
+  ),
+  dependencies: core,
+)
+datapath = declare_dependency(link_with: datapath_lib, dependencies: core)

@@ -1,0 +1,227 @@
+#include "daemon/datapath/post.h"
+
+#include "daemon/core/window.h"
+#include "daemon/datapath/failure.h"
+#include "daemon/datapath/heat.h"
+#include "daemon/datapath/retire.h"
+#include "proto/work.h"
+
+#include <string.h>
+
+static_assert(sizeof(struct ring_sge) == sizeof(struct ibv_sge), "copied as one");
+
+union payload {
+    struct ibv_sge sges[RING_MAX_SGE];
+    uint8_t bytes[RING_MAX_INLINE];
+};
+
+/* The barrier keeps the compiler from reading shared memory again in place of the copy. */
+static inline void copy_once(void *to, const void *from, size_t size)
+{
+    memcpy(to, from, size);
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+/* Returns the length of the message. */
+static uint64_t copy_sges(struct ibv_sge *sges, const struct ring_sge *from, unsigned count)
+{
+    uint64_t length = 0;
+
+    for (unsigned i = 0; i < count; i++) {
+        copy_once(&sges[i], &from[i], sizeof(*sges));
+        length += sges[i].length;
+    }
+    return length;
+}
+
+struct window_change {
+    struct mw *mw;
+    struct mr *mr;
+    uint32_t rkey;
+};
+
+static int resolve_bind(const struct context *context, const struct ring_send *entry,
+                        struct device_send_wr *wr, struct window_change *change,
+                        struct error *error)
+{
+    int result = object_find_in(context, entry->bind.mw, KIND_MW, &change->mw, error);
+
+    if (result == 0 && (entry->bind.mr || entry->bind.length))
+        result = object_find_in(context, entry->bind.mr, KIND_MR, &change->mr, error);
+    if (result < 0)
+        return result;
+    wr->bind.mw = change->mw->hw;
+    wr->bind.mr = change->mr ? change->mr->hw : NULL;
+    wr->bind.addr = entry->bind.addr;
+    wr->bind.length = entry->bind.length;
+    wr->bind.rkey = change->rkey = entry->bind.rkey;
+    wr->bind.access = entry->bind.access;
+    if (change->mw->type == IBV_MW_TYPE_1 && !entry->bind.length)
+        change->mr = NULL;
+    return 0;
+}
+
+/* Fills in where the request goes. Returns the status that it must fail with, if any. */
+static enum ibv_wc_status resolve_target(const struct qp *qp, const struct ring_send *entry,
+                                         struct device_send_wr *wr, struct window_change *change,
+                                         struct error *error)
+{
+    const struct context *context = qp->object.context;
+    struct ah *ah;
+
+    if (qp->type == IBV_QPT_UD) {
+        if (object_find_in(context, entry->ud.ah, KIND_AH, &ah, error) < 0)
+            return IBV_WC_LOC_QP_OP_ERR;
+        wr->ud.ah = ah->hw;
+        wr->ud.remote_qpn = entry->ud.remote_qpn;
+        wr->ud.remote_qkey = entry->ud.remote_qkey;
+    } else if (entry->opcode == IBV_WR_BIND_MW) {
+        if (resolve_bind(context, entry, wr, change, error) < 0)
+            return IBV_WC_MW_BIND_ERR;
+    } else if (entry->opcode == IBV_WR_LOCAL_INV) {
+        change->mw = window_by_rkey(context, entry->immediate);
+        change->rkey = entry->immediate;
+    } else {
+        wr->remote.remote_addr = entry->remote.addr;
+        wr->remote.rkey = entry->remote.rkey;
+        wr->remote.compare_add = entry->remote.compare_add;
+        wr->remote.swap = entry->remote.swap;
+    }
+    return IBV_WC_SUCCESS;
+}
+
+static void fail_send(struct qp *qp, uint32_t index, enum ibv_wc_status status, const char *reason)
+{
+    const struct device_ops *ops = qp->object.context->ops;
+
+    if (ops->post_failure(qp->hw, cookie_for(&qp->send, index), status, reason) == 0)
+        return;
+    retire_refused(&qp->send, index & qp->send.slot_mask, reason);
+    ops->ring_send(qp->hw);
+    qp_force_error(qp, reason);
+}
+
+void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
+{
+    struct context *context = qp->object.context;
+    struct work_queue *queue = &qp->send;
+    uint32_t index = queue->consumed++;
+    struct send_slot *slot = &queue->send_slots[index & queue->slot_mask];
+    union payload payload;
+    struct device_send_wr wr = {
+        .wr_id = cookie_for(queue, index),
+        .opcode = entry->opcode,
+        .flags = entry->flags | (qp->signals_all ? IBV_SEND_SIGNALED : 0),
+        .immediate = entry->immediate,
+        .remote_srqn = entry->remote_srqn,
+    };
+    struct window_change change = {0};
+    enum ibv_wc_status status;
+    struct error error;
+
+    *slot = (struct send_slot){.wr_id = entry->wr_id, .opcode = entry->opcode};
+    if (!work_send_is_valid(qp->type, &qp->cap, entry->opcode, entry->flags, entry->count)) {
+        work_send_fault(qp->type, &qp->cap, entry->opcode, entry->flags, entry->count, error.text,
+                        sizeof(error.text));
+        fail_send(qp, index, IBV_WC_LOC_QP_OP_ERR, error.text);
+        return;
+    }
+    if (work_is(entry->opcode, WORK_LOCAL)) {
+        wr.flags &= ~IBV_SEND_INLINE;
+    } else if (entry->flags & IBV_SEND_INLINE) {
+        copy_once(payload.bytes, data, entry->count);
+        wr.inline_data = payload.bytes;
+        wr.inline_length = entry->count;
+        context->use->sent_bytes += entry->count;
+    } else {
+        context->use->sent_bytes += copy_sges(payload.sges, data, entry->count);
+        wr.sg_list = payload.sges;
+        wr.num_sge = entry->count;
+    }
+    context->use->sends++;
+
+    status = resolve_target(qp, entry, &wr, &change, &error);
+    if (status == IBV_WC_SUCCESS && context->ops->post_send(qp->hw, &wr, &error) < 0)
+        status = IBV_WC_LOC_QP_OP_ERR;
+    if (status != IBV_WC_SUCCESS) {
+        fail_send(qp, index, status, error.text);
+    } else if (change.mw) {
+        slot->window = change.mw->object.handle;
+        queue->window_changes++;
+        window_change_posted(change.mw, wr.wr_id, change.mr, change.rkey);
+    }
+}
+
+static uint32_t take_recv_slot(struct work_queue *queue, uint64_t wr_id)
+{
+    uint32_t slot = queue->first_free ? queue->first_free - 1 : queue->slots_touched++;
+
+    if (queue->first_free)
+        queue->first_free = queue->recv_slots[slot].next_free;
+    queue->recv_slots[slot] = (struct recv_slot){.wr_id = wr_id, .in_use = true};
+    queue->consumed++;
+    return slot;
+}
+
+void post_receive(struct work_queue *queue, const struct ring_recv *entry, const void *data)
+{
+    const struct device_ops *ops = queue->owner->context->ops;
+    uint32_t slot = take_recv_slot(queue, entry->wr_id);
+    struct ibv_sge sges[RING_MAX_SGE];
+    struct device_recv_wr wr = {cookie_for(queue, slot), sges, entry->count};
+    struct qp *qp = work_queue_qp(queue);
+    struct error error;
+    int result;
+
+    if (entry->count <= queue->max_sge) {
+        copy_sges(sges, data, entry->count);
+    } else {
+        /* No MR holds this range, so the receive fails in its turn. */
+        sges[0] = (struct ibv_sge){.addr = UINT64_MAX, .length = INT32_MAX};
+        wr.num_sge = 1;
+    }
+    if (qp)
+        result = ops->post_recv(qp->hw, &wr, &error);
+    else
+        result = ops->post_srq_recv(((struct srq *)queue->owner)->hw, &wr, &error);
+    if (result < 0)
+        retire_refused(queue, slot, error.text);
+    queue->starved = false;
+}
+
+void post_finish(struct work_queue *queue)
+{
+    struct ring_header *header = queue->memory.ring.header;
+
+    if (!queue->receives) {
+        queue->owner->context->ops->ring_send(work_queue_qp(queue)->hw);
+        cq_heat(queue->cq);
+    }
+    /* Release: a client that sees this may count on the device having the entries. */
+    if (header)
+        atomic_store_explicit(&header->consumed, queue->consumed, memory_order_release);
+}
+
+unsigned post_from_ring(struct work_queue *queue, unsigned limit)
+{
+    unsigned count = 0;
+
+    for (; count < limit && queue->memory.ring.header && !work_queue_is_full(queue); count++) {
+        const char *shared = ring_peek(&queue->memory.ring, queue->consumed);
+        struct ring_send send;
+        struct ring_recv recv;
+
+        if (!shared)
+            break;
+        if (queue->receives) {
+            copy_once(&recv, shared, sizeof(recv));
+            post_receive(queue, &recv, shared + sizeof(recv));
+        } else {
+            copy_once(&send, shared, sizeof(send));
+            post_send(work_queue_qp(queue), &send, shared + sizeof(send));
+        }
+    }
+    if (count)
+        post_finish(queue);
+    return count;
+}

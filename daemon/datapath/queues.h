@@ -1,0 +1,149 @@
+/*
+ * The objects that have queues, as the data path sees them.
+ *
+ * A queue is hot while the loop polls it, and cools after a spell without work. A cool one is
+ * heated by a kick from its client, or for a CQ by an event from its device.
+ */
+#pragma once
+
+#include "daemon/core/context.h"
+#include "daemon/core/memory.h"
+#include "proto/ring.h"
+
+/* A client's share of the data path. */
+struct lane {
+    struct client *client;
+    struct ring_wake_page *page; /* NULL until it is attached */
+    struct mapping *mapping;
+    struct descriptor *doorbell;
+    uint32_t next_kick, shown_cpu;
+
+    struct list hot_link;
+    struct list hot_queues;
+    uint64_t worked_ns;
+    struct list unflushed; /* see lane_flush() */
+    bool flushing;
+
+    struct list failures; /* newest first */
+    unsigned failure_count;
+};
+
+/* Where a queue's entries are: in client memory, or for a queue without a Ring in the daemon's. */
+struct ring_memory {
+    struct ring ring;
+    struct mapping *mapping; /* NULL if it is the daemon's */
+    uint64_t charge;
+};
+
+struct cq {
+    struct object object;
+    struct device_cq *hw;
+    struct ring_memory memory;
+    uint32_t size, tail, known_head;
+    bool overrun, device_overrun, ignores_overrun;
+
+    struct list hot_link;
+    uint64_t worked_ns;
+    uint32_t news;          /* the RING_ARMED_* bits that unannounced completions satisfy */
+    uint32_t device_arming; /* a RING_ARMED_* bit, or 0 */
+    /* With RING_ARM_BY_REQUEST: the device is armed only as the client asks. */
+    bool arms_on_request;
+    /* The device was armed for everything when the client asked for solicited completions. */
+    bool guesses_solicited;
+
+    struct edge channel;
+    struct packet event;
+    uint8_t event_bytes[16];
+};
+
+/* What the daemon remembers of a request that the device has. */
+struct send_slot {
+    uint64_t wr_id;
+    uint64_t window; /* the handle of the MW that it binds or invalidates, or 0 */
+    uint8_t opcode;
+    bool reported; /* the device never got it, and its completion is already out */
+};
+
+struct recv_slot {
+    uint64_t wr_id;
+    uint32_t next_free; /* slot + 1, or 0 */
+    bool in_use;
+};
+
+struct work_queue {
+    struct object *owner; /* the QP or SRQ; NULL if it has no such queue */
+    struct ring_memory memory;
+    struct cq *cq; /* NULL for a plain SRQ */
+    uint32_t depth, max_sge;
+    uint32_t consumed, retired;
+    uint32_t epoch; /* tells this queue's completions from those of an earlier one */
+    bool receives;
+
+    struct send_slot *send_slots; /* by index & slot_mask */
+    uint32_t slot_mask, window_changes;
+    struct recv_slot *recv_slots; /* an SRQ's complete in any order */
+    uint32_t first_free, slots_touched;
+    bool starved; /* the device found it empty, and waits to hear of more */
+
+    struct list hot_link;
+    uint64_t worked_ns;
+    struct list flush_link;
+    uint32_t flush_end;
+};
+
+struct srq {
+    struct object object;
+    struct device_srq *hw;
+    struct work_queue queue;
+    uint32_t number; /* XRC only */
+    struct edge uses[2];
+};
+
+struct qp {
+    struct object object;
+    struct device_qp *hw;
+    enum ibv_qp_type type;
+    struct ibv_qp_cap cap;
+    bool signals_all;
+    struct work_queue send, recv;
+    struct cq *recv_cq;
+    struct srq *srq;
+
+    uint32_t number;         /* in context->qps */
+    enum ibv_qp_state state; /* as last heard */
+    char *error_cause;       /* or NULL */
+    struct {
+        uint32_t qp_num;
+        struct ibv_ah_attr address;
+        uint16_t pkey_index;
+        uint8_t port;
+    } path;
+    struct list groups; /* multicast */
+    struct edge uses[3];
+};
+
+/* The wr_id that a device sees: the owner's slot, the queue's epoch, its side, and an index. */
+#define COOKIE_INDEX_BITS 20
+#define COOKIE_INDEX_MASK ((1U << COOKIE_INDEX_BITS) - 1)
+#define COOKIE_RECEIVES (UINT64_C(1) << COOKIE_INDEX_BITS)
+#define COOKIE_EPOCH_SHIFT (COOKIE_INDEX_BITS + 1)
+#define COOKIE_SLOT_SHIFT (64 - HANDLE_SLOT_BITS)
+#define COOKIE_EPOCH_MASK ((1U << (COOKIE_SLOT_SHIFT - COOKIE_EPOCH_SHIFT)) - 1)
+
+static inline uint64_t cookie_for(const struct work_queue *queue, uint32_t index)
+{
+    return (uint64_t)handle_slot(queue->owner->handle) << COOKIE_SLOT_SHIFT |
+           (uint64_t)queue->epoch << COOKIE_EPOCH_SHIFT | (queue->receives ? COOKIE_RECEIVES : 0) |
+           (index & COOKIE_INDEX_MASK);
+}
+
+static inline bool work_queue_is_full(const struct work_queue *queue)
+{
+    return queue->consumed - queue->retired >= queue->depth;
+}
+
+/* NULL for an SRQ. */
+static inline struct qp *work_queue_qp(const struct work_queue *queue)
+{
+    return handle_kind(queue->owner->handle) == KIND_QP ? (struct qp *)queue->owner : NULL;
+}

@@ -1,0 +1,196 @@
+#include "daemon/datapath/retire.h"
+
+#include "daemon/core/window.h"
+#include "daemon/datapath/cq_ring.h"
+#include "daemon/datapath/failure.h"
+
+static uint8_t completion_opcode(uint8_t opcode)
+{
+    static const uint8_t opcodes[] = {
+        [IBV_WR_RDMA_WRITE] = IBV_WC_RDMA_WRITE,
+        [IBV_WR_RDMA_WRITE_WITH_IMM] = IBV_WC_RDMA_WRITE,
+        [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,
+        [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
+        [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
+        [IBV_WR_LOCAL_INV] = IBV_WC_LOCAL_INV,
+        [IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
+    };
+
+    return opcode < ARRAY_SIZE(opcodes) ? opcodes[opcode] : IBV_WC_SEND;
+}
+
+/* The release of the completion's stamp orders this before it. */
+static void show_retired(struct work_queue *queue)
+{
+    if (queue->memory.ring.header)
+        atomic_store_explicit(&queue->memory.ring.header->retired, queue->retired,
+                              memory_order_release);
+}
+
+static void finish_window_change(struct work_queue *queue, uint32_t index, bool succeeded)
+{
+    uint64_t handle = queue->send_slots[index & queue->slot_mask].window;
+    struct mw *mw;
+
+    if (!handle)
+        return;
+    queue->window_changes--;
+    mw = object_lookup(queue->owner->client, handle, KIND_MW);
+    if (mw)
+        window_change_finished(mw, cookie_for(queue, index), succeeded);
+}
+
+/* Retires request `last`, and the unsignaled ones before it, which must have succeeded. */
+static void retire_sends(struct work_queue *queue, uint32_t last, bool succeeded)
+{
+    for (uint32_t index = queue->retired; queue->window_changes && index != last + 1; index++)
+        finish_window_change(queue, index, index != last || succeeded);
+    queue->retired = last + 1;
+    while (queue->retired != queue->consumed &&
+           queue->send_slots[queue->retired & queue->slot_mask].reported)
+        queue->retired++;
+    show_retired(queue);
+}
+
+static void retire_receive(struct work_queue *queue, uint32_t slot)
+{
+    queue->recv_slots[slot].in_use = false;
+    queue->recv_slots[slot].next_free = queue->first_free;
+    queue->first_free = slot + 1;
+    queue->retired++;
+    show_retired(queue);
+}
+
+static void deliver(struct work_queue *queue, struct cq *cq,
+                    const struct ring_completion *completion, bool solicited, const char *reason)
+{
+    struct qp *qp = work_queue_qp(queue);
+
+    if (completion->status != IBV_WC_SUCCESS && completion->status != IBV_WC_WR_FLUSH_ERR)
+        failure_record(queue, cq, completion, reason);
+    if (cq_ring_put(cq, completion, solicited) || !qp || qp->state == IBV_QPS_ERR || !qp->hw)
+        return;
+    qp_force_error(qp, "its CQ overran");
+    context_send_event(&qp->object, IBV_EVENT_QP_FATAL, 0, "its CQ overran");
+}
+
+static struct work_queue *find_queue(const struct cq *cq, uint64_t cookie)
+{
+    struct object *owner =
+        handle_table_at(&cq->object.client->handles, cookie >> COOKIE_SLOT_SHIFT);
+    struct work_queue *queue;
+
+    if (owner && handle_kind(owner->handle) == KIND_QP)
+        queue =
+            cookie & COOKIE_RECEIVES ? &((struct qp *)owner)->recv : &((struct qp *)owner)->send;
+    else if (owner && handle_kind(owner->handle) == KIND_SRQ)
+        queue = &((struct srq *)owner)->queue;
+    else
+        return NULL;
+    return queue->owner && cookie_for(queue, cookie) == cookie ? queue : NULL;
+}
+
+static bool take_send(struct work_queue *queue, const struct ibv_wc *wc,
+                      struct ring_completion *completion)
+{
+    uint32_t ahead = (wc->wr_id - queue->retired) & COOKIE_INDEX_MASK;
+    uint32_t index = queue->retired + ahead;
+    const struct send_slot *slot = &queue->send_slots[index & queue->slot_mask];
+
+    if (ahead >= queue->consumed - queue->retired)
+        return false;
+    completion->wr_id = slot->wr_id;
+    completion->opcode = completion_opcode(slot->opcode);
+    retire_sends(queue, index, wc->status == IBV_WC_SUCCESS);
+    return true;
+}
+
+static bool take_receive(struct work_queue *queue, const struct ibv_wc *wc,
+                         struct ring_completion *completion)
+{
+    struct context *context = queue->owner->context;
+    uint32_t slot = wc->wr_id & COOKIE_INDEX_MASK;
+    struct mw *mw;
+
+    if (slot >= queue->slots_touched || !queue->recv_slots[slot].in_use)
+        return false;
+    completion->wr_id = queue->recv_slots[slot].wr_id;
+    completion->opcode = IBV_WC_RECV;
+    retire_receive(queue, slot);
+    if (wc->status != IBV_WC_SUCCESS)
+        return true;
+
+    completion->opcode = wc->opcode;
+    completion->wc_flags = wc->wc_flags;
+    completion->immediate = wc->imm_data;
+    completion->src_qp = wc->src_qp;
+    completion->pkey_index = wc->pkey_index;
+    completion->slid = wc->slid;
+    completion->sl = wc->sl;
+    completion->dlid_path_bits = wc->dlid_path_bits;
+    context->use->receives++;
+    context->use->received_bytes += wc->byte_len;
+    if ((wc->wc_flags & IBV_WC_WITH_INV) && (mw = window_by_rkey(context, wc->invalidated_rkey)))
+        window_invalidated(mw, wc->invalidated_rkey);
+    return true;
+}
+
+void retire_completion(struct cq *cq, const struct device_wc *from_device)
+{
+    const struct ibv_wc *wc = &from_device->wc;
+    struct work_queue *queue = find_queue(cq, wc->wr_id);
+    struct ring_completion completion = {
+        .status = wc->status,
+        .qp_num = wc->qp_num,
+        .vendor_err = wc->vendor_err,
+        .byte_len = wc->status == IBV_WC_SUCCESS ? wc->byte_len : 0,
+        .timestamp = from_device->timestamp,
+        .wallclock_ns = from_device->wallclock_ns,
+    };
+
+    if (!queue || !(queue->receives ? take_receive : take_send)(queue, wc, &completion))
+        return;
+    deliver(queue, cq, &completion,
+            from_device->solicited || (queue->receives && cq->guesses_solicited),
+            from_device->reason);
+}
+
+void retire_refused(struct work_queue *queue, uint32_t slot, const char *reason)
+{
+    struct qp *qp = work_queue_qp(queue);
+    struct ring_completion completion = {
+        .status = IBV_WC_LOC_QP_OP_ERR,
+        .qp_num = qp ? qp->number : 0,
+    };
+
+    if (queue->receives) {
+        completion.wr_id = queue->recv_slots[slot].wr_id;
+        completion.opcode = IBV_WC_RECV;
+        retire_receive(queue, slot);
+    } else {
+        completion.wr_id = queue->send_slots[slot].wr_id;
+        completion.opcode = completion_opcode(queue->send_slots[slot].opcode);
+        queue->send_slots[slot].reported = true;
+        if (queue->consumed - queue->retired == 1)
+            retire_sends(queue, queue->retired, false);
+    }
+    if (!queue->cq) {
+        context_send_event(queue->owner, IBV_EVENT_SRQ_ERR, 0, reason);
+        return;
+    }
+    failure_record(queue, queue->cq, &completion, reason);
+    cq_ring_put(queue->cq, &completion, false);
+    cq_ring_announce(queue->cq);
+}
+
+void retire_all(struct work_queue *queue)
+{
+    static uint32_t last_epoch;
+
+    /* Windows with an unfinished change stay dependants of both MRs. */
+    queue->window_changes = 0;
+    queue->first_free = queue->slots_touched = 0;
+    queue->retired = queue->consumed;
+    queue->epoch = ++last_epoch % COOKIE_EPOCH_MASK + 1;
+    show_retired(queue);
+}

@@ -1,0 +1,159 @@
+#include "daemon/core/devices.h"
+#include "daemon/core/settings.h"
+#include "daemon/datapath/engine.h"
+#include "daemon/options.h"
+#include "daemon/reload.h"
+#include "daemon/server/connection.h"
+#include "daemon/server/listener.h"
+#include "daemon/service.h"
+#include "proto/frame.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A device call or a close that hangs must not keep the daemon from stopping. */
+#define STOP_TIMEOUT_MS 20000
+
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+static uv_signal_t signal_handles[ARRAY_SIZE(handled_signals)];
+static uv_timer_t stop_timer;
+static uv_prepare_t stop_check;
+static bool stopping;
+
+static void on_stop_timeout(uv_timer_t *timer)
+{
+    log_write(LOG_ERR, NULL, "stopping without waiting for %zu blocked calls", workers_pending());
+    log_stop();
+    /* exit() would wait for the workers. The kernel frees what is left. */
+    _exit(EXIT_FAILURE);
+}
+
+static void check_stopped(uv_prepare_t *handle)
+{
+    if (list_is_empty(&clients) && !workers_pending())
+        uv_stop(uv_default_loop());
+}
+
+static void begin_stopping(void)
+{
+    stopping = true;
+    log_write(LOG_NOTICE, NULL, "stopping");
+    service_stopping();
+    reload_stop();
+    listeners_close();
+    connections_dismiss_all();
+    uv_timer_init(uv_default_loop(), &stop_timer);
+    uv_timer_start(&stop_timer, on_stop_timeout, STOP_TIMEOUT_MS, 0);
+    uv_prepare_init(uv_default_loop(), &stop_check);
+    uv_prepare_start(&stop_check, check_stopped);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    if (number == SIGHUP)
+        reload_request();
+    else if (!stopping)
+        begin_stopping();
+}
+
+static void handle_signals(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
+        uv_signal_init(uv_default_loop(), &signal_handles[i]);
+        uv_signal_start(&signal_handles[i], on_signal, handled_signals[i]);
+    }
+}
+
+static int open_sockets(const struct options *options, struct error *error)
+{
+    const char *path = socket_path_or_default(options->socket_path);
+    int fd, result = service_take_socket(&fd, error);
+
+    if (result == 0 && fd >= 0)
+        result = listeners_adopt_main(fd, error);
+    else if (result == 0)
+        result = listeners_open_main(path, settings(), error);
+    if (result == 0)
+        result = listeners_update(settings(), error);
+    if (result == 0)
+        log_write(LOG_NOTICE, NULL, "version " VERBSD_VERSION " listening on %s",
+                  fd >= 0 ? "the service manager's socket" : path);
+    return result;
+}
+
+static int start(const struct options *options, struct error *error)
+{
+    int result;
+
+    /* These change the environment, and so come before the first thread. */
+    ibverbs_prepare();
+    workers_prepare();
+    tasks_start();
+    handle_signals();
+    reload_prepare(options->config_path);
+    result = engine_start();
+    if (result < 0 || (result = devices_start()) < 0)
+        return refuse(error, -result, "cannot start: %s", strerror(-result));
+    result = open_sockets(options, error);
+    if (result == 0 && (result = log_start()) < 0)
+        return refuse(error, -result, "cannot start the log's thread: %s", strerror(-result));
+    return result;
+}
+
+static void close_handle(uv_handle_t *handle, void *unused)
+{
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+static void finish(void)
+{
+    listeners_close();
+    engine_stop();
+    uv_walk(uv_default_loop(), close_handle, NULL);
+    /* Closing the signal handles brought back the default actions. */
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++)
+        signal(handled_signals[i], SIG_IGN);
+    uv_run(uv_default_loop(), UV_RUN_DEFAULT);
+    uv_loop_close(uv_default_loop());
+    devices_stop();
+    accounts_free();
+    settings_adopt(NULL);
+    log_stop();
+}
+
+int main(int count, char **arguments)
+{
+    struct options options;
+    struct config *config;
+    struct error error;
+    int result;
+
+    options_parse(count, arguments, &options);
+    if (config_load(options.config_path, &config, &error) < 0) {
+        log_write(LOG_ERR, NULL, "%s", error.text);
+        return EXIT_FAILURE;
+    }
+    if (options.check_config) {
+        config_print(config, stdout);
+        config_free(config);
+        return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    }
+    settings_measure_process();
+    settings_adopt(config);
+    if (options.has_soft_mode)
+        settings_force_soft_mode(options.soft_mode);
+
+    result = start(&options, &error);
+    if (result < 0) {
+        log_write(LOG_ERR, NULL, "%s", error.text);
+    } else {
+        service_start();
+        uv_run(uv_default_loop(), UV_RUN_DEFAULT);
+    }
+    finish();
+    return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}

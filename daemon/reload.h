@@ -1,0 +1,8 @@
+/* Reads the configuration again. A bad one changes nothing, and a good one drops no client. */
+#pragma once
+
+/* `path` is as for config_load(), and must stay. */
+void reload_prepare(const char *path);
+void reload_request(void);
+/* A reload that is under way is thrown away. */
+void reload_stop(void);

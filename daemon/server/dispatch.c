@@ -1,0 +1,120 @@
+#include "daemon/server/dispatch.h"
+
+#include "daemon/server/inspect.h"
+#include "daemon/verbs/verbs.h"
+
+#include <stdalign.h>
+
+/* Each request, and whether it can carry a descriptor. Its handler is serve_<name>(). */
+/* clang-format off */
+#define REQUESTS(X) \
+    X(DESTROY, destroy, false) \
+    X(LIST_DEVICES, list_devices, false) \
+    X(OPEN_DEVICE, open_device, true) \
+    X(QUERY_DEVICE, query_device, false) \
+    X(QUERY_PORT, query_port, false) \
+    X(QUERY_GID, query_gid, false) \
+    X(QUERY_PKEY, query_pkey, false) \
+    X(SHARE_BUFFER, share_buffer, true) \
+    X(ALLOC_PD, alloc_pd, false) \
+    X(REG_MR, reg_mr, false) \
+    X(READ_MR, read_mr, false) \
+    X(WRITE_MR, write_mr, false) \
+    X(ALLOC_MW, alloc_mw, false) \
+    X(OPEN_XRCD, open_xrcd, true) \
+    X(CREATE_AH, create_ah, false) \
+    X(CREATE_CHANNEL, create_channel, true) \
+    X(CREATE_CQ, create_cq, false) \
+    X(RESIZE_CQ, resize_cq, false) \
+    X(ARM_CQ, arm_cq, false) \
+    X(POLL_CQ, poll_cq, false) \
+    X(EXPLAIN, explain, false) \
+    X(CREATE_SRQ, create_srq, false) \
+    X(MODIFY_SRQ, modify_srq, false) \
+    X(QUERY_SRQ, query_srq, false) \
+    X(CREATE_QP, create_qp, false) \
+    X(OPEN_QP, open_qp, false) \
+    X(MODIFY_QP, modify_qp, false) \
+    X(QUERY_QP, query_qp, false) \
+    X(ATTACH_MCAST, attach_mcast, false) \
+    X(DETACH_MCAST, detach_mcast, false) \
+    X(POST_SEND, post_send, false) \
+    X(POST_RECV, post_recv, false) \
+    X(ATTACH_WAKE_PAGE, attach_wake_page, true) \
+    X(KICK_QUEUE, kick_queue, false) \
+    X(GET_STATUS, get_status, false) \
+    X(LIST_ACCOUNTS, list_accounts, false) \
+    X(LIST_CLIENTS, list_clients, false) \
+    X(LIST_OBJECTS, list_objects, false) \
+    X(KICK_CLIENT, kick_client, false) \
+    X(WATCH, watch, true)
+/* clang-format on */
+
+static alignas(max_align_t) char arena[DECODE_ARENA_SIZE];
+static size_t arena_used;
+
+static void *arena_allocate(void *unused, size_t size)
+{
+    void *block = arena + arena_used;
+
+    if (!range_fits(arena_used, size, sizeof(arena)))
+        return NULL;
+    arena_used = align_up(arena_used + size, alignof(max_align_t));
+    return block;
+}
+
+static void arena_free(void *unused, void *block)
+{
+    /* All of it goes at once, before the next request. */
+}
+
+const Verbsd__Request *request_decode(const uint8_t *frame, size_t size)
+{
+    static ProtobufCAllocator allocator = {.alloc = arena_allocate, .free = arena_free};
+
+    arena_used = 0;
+    return verbsd__request__unpack(&allocator, size, frame);
+}
+
+const char *request_name(Verbsd__Request__BodyCase body)
+{
+    const ProtobufCFieldDescriptor *field =
+        protobuf_c_message_descriptor_get_field(&verbsd__request__descriptor, body);
+
+    return field ? field->name : "request";
+}
+
+static bool takes_descriptor(Verbsd__Request__BodyCase body)
+{
+#define TAKES(CASE, name, takes) [VERBSD__REQUEST__BODY_##CASE] = (takes),
+    static const bool table[] = {REQUESTS(TAKES)};
+
+    return (size_t)body < ARRAY_SIZE(table) && table[body];
+}
+
+static int check_descriptor(struct call *call, const Verbsd__Request *request)
+{
+    if (!call->descriptor)
+        return refuse(&call->error, EBADF, "has_descriptor is set, but no descriptor came");
+    if (request->body_case && !takes_descriptor(request->body_case))
+        return refuse(&call->error, EINVAL, "%s takes no descriptor",
+                      request_name(request->body_case));
+    return client_check_descriptors(call->client, &call->error);
+}
+
+int request_dispatch(struct call *call, const Verbsd__Request *request)
+{
+    int result = request->has_descriptor ? check_descriptor(call, request) : 0;
+
+    if (result < 0)
+        return result;
+    switch (request->body_case) {
+#define SERVE(CASE, name, takes)                                                                   \
+    case VERBSD__REQUEST__BODY_##CASE:                                                             \
+        return serve_##name(call, request->name);
+        REQUESTS(SERVE)
+    default:
+        return refuse(&call->error, EOPNOTSUPP,
+                      "the request is empty, or of a kind that this daemon does not know");
+    }
+}

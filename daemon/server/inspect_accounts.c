@@ -1,0 +1,120 @@
+#include "daemon/core/description.h"
+#include "daemon/core/settings.h"
+#include "daemon/server/inspect.h"
+
+#define ACCOUNTS_PER_PAGE 4
+
+/* A repeated Usage field. */
+struct usages {
+    Verbsd__Usage messages[RESOURCE_COUNT], *pointers[RESOURCE_COUNT];
+};
+
+struct listed_account {
+    Verbsd__Account message;
+    struct usages usages;
+    Verbsd__DeviceUse devices[MAX_DEVICES_PER_ACCOUNT], *device_pointers[MAX_DEVICES_PER_ACCOUNT];
+    struct kind_counts objects[MAX_DEVICES_PER_ACCOUNT];
+};
+
+static void set_usage(struct usages *usages, enum resource resource, uint64_t used, uint64_t limit,
+                      uint64_t refusals)
+{
+    Verbsd__Usage *usage = &usages->messages[resource];
+
+    verbsd__usage__init(usage);
+    usage->name = (char *)resource_name(resource);
+    usage->is_bytes = resource_is_bytes(resource);
+    usage->used = used;
+    usage->limit = limit;
+    usage->refusals = refusals;
+    usages->pointers[resource] = usage;
+}
+
+int serve_get_status(struct call *call, const Verbsd__Empty *request)
+{
+    static Verbsd__Status status;
+    static struct usages ceilings;
+
+    verbsd__status__init(&status);
+    status.daemon_version = VERBSD_VERSION;
+    list_for_each (client, &clients, struct client, link) {
+        if (client == call->client ||
+            (call->client->identity.tenant && client->account != call->client->account))
+            continue;
+        status.clients++;
+        status.objects += client->object_count;
+        status.registered_bytes += client->registered_bytes;
+    }
+    if (client_sees_everyone(call->client)) {
+        for (enum resource i = 0; i < RESOURCE_COUNT; i++)
+            set_usage(&ceilings, i, accounts_used(i), settings_ceilings()->of[i],
+                      accounts_ceiling_refusals(i));
+        status.n_ceilings = RESOURCE_COUNT;
+        status.ceilings = ceilings.pointers;
+    }
+    call_set_reply(call, STATUS, status, &status);
+    return 0;
+}
+
+static void list_device_use(struct device_use *use, struct listed_account *listed)
+{
+    size_t index = listed->message.n_devices++;
+    Verbsd__DeviceUse *message = &listed->devices[index];
+
+    verbsd__device_use__init(message);
+    message->device = use->device;
+    message->n_objects = describe_counts(use->objects, &listed->objects[index]);
+    message->objects = listed->objects[index].pointers;
+    message->registered_bytes = use->registered_bytes;
+    message->sends = use->sends;
+    message->sent_bytes = use->sent_bytes;
+    message->receives = use->receives;
+    message->received_bytes = use->received_bytes;
+    message->failures = use->failures;
+    message->refusals = use->refusals;
+    listed->device_pointers[index] = message;
+}
+
+static Verbsd__Account *list_account(struct account *account, const struct limits *quota,
+                                     struct listed_account *listed)
+{
+    Verbsd__Account *message = &listed->message;
+
+    verbsd__account__init(message);
+    message->uid = account->uid;
+    if (account->tenant)
+        message->tenant = account->tenant;
+    for (enum resource i = 0; i < RESOURCE_COUNT; i++)
+        set_usage(&listed->usages, i, account->used[i], quota->of[i], account->refusals[i]);
+    message->n_usage = RESOURCE_COUNT;
+    message->usage = listed->usages.pointers;
+    message->devices = listed->device_pointers;
+    list_for_each (use, &account->device_uses, struct device_use, link)
+        list_device_use(use, listed);
+    return message;
+}
+
+int serve_list_accounts(struct call *call, const Verbsd__Page *request)
+{
+    static Verbsd__Accounts page;
+    static struct listed_account listed[ACCOUNTS_PER_PAGE];
+    static Verbsd__Account *pointers[ACCOUNTS_PER_PAGE];
+    struct client *asker = call->client;
+
+    verbsd__accounts__init(&page);
+    page.accounts = pointers;
+    list_for_each (account, &accounts, struct account, link) {
+        if (account->id < request->cursor || !account->admitted || !client_sees(asker, account))
+            continue;
+        if (page.n_accounts == ACCOUNTS_PER_PAGE) {
+            page.next = account->id;
+            break;
+        }
+        pointers[page.n_accounts] =
+            list_account(account, account == asker->account ? &asker->quota : &account->quota,
+                         &listed[page.n_accounts]);
+        page.n_accounts++;
+    }
+    call_set_reply(call, ACCOUNTS, accounts, &page);
+    return 0;
+}

@@ -1,0 +1,184 @@
+#include "daemon/server/listener.h"
+
+#include "daemon/base/log.h"
+#include "daemon/base/poller.h"
+#include "daemon/server/connection.h"
+#include "daemon/server/socket_file.h"
+#include "proto/list.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define ACCEPTS_PER_TURN 16
+/* With no descriptor to accept into, the socket stays readable; this keeps the loop from spinning.
+ */
+#define EXHAUSTED_PAUSE_MS 100
+
+struct listener {
+    struct list link;
+    struct socket_file file; /* has no path if the service manager made it */
+    struct poller *poller;
+    char *tenant; /* NULL for the main socket */
+    /* During an update. */
+    char *next_tenant;
+    bool is_new;
+};
+
+static struct list listeners = LIST_INITIALIZER(listeners);
+static uv_timer_t pause_timer;
+
+static void listen_on_all(int events)
+{
+    list_for_each (listener, &listeners, struct listener, link)
+        poller_wait_for(listener->poller, events);
+}
+
+static void on_pause_over(uv_timer_t *timer)
+{
+    listen_on_all(UV_READABLE);
+}
+
+static void pause_accepting(void)
+{
+    static struct log_limit limit;
+
+    if (log_limit_allows(&limit, 1, 1))
+        log_write(LOG_WARNING, NULL, "cannot accept connections for now: %m");
+    if (!pause_timer.loop)
+        uv_timer_init(uv_default_loop(), &pause_timer);
+    listen_on_all(0);
+    uv_timer_start(&pause_timer, on_pause_over, EXHAUSTED_PAUSE_MS, 0);
+}
+
+static void on_connections(void *data, int events)
+{
+    struct listener *listener = data;
+
+    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+        int fd = accept4(listener->file.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+
+        if (fd < 0) {
+            if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED)
+                pause_accepting();
+            return;
+        }
+        connection_open(fd, listener->tenant);
+    }
+}
+
+static void listener_free(struct listener *listener)
+{
+    list_remove(&listener->link);
+    poller_free(listener->poller);
+    socket_file_close(&listener->file);
+    free(listener->tenant);
+    free(listener);
+}
+
+/* Takes `file`. */
+static struct listener *listener_new(struct socket_file file, struct error *error)
+{
+    struct listener *listener = calloc(1, sizeof(*listener));
+
+    if (listener)
+        listener->poller = poller_new(file.fd, on_connections, listener);
+    if (!listener || !listener->poller) {
+        (void)refuse_no_memory(error);
+        socket_file_close(&file);
+        free(listener);
+        return NULL;
+    }
+    listener->file = file;
+    poller_wait_for(listener->poller, UV_READABLE);
+    list_append(&listeners, &listener->link);
+    return listener;
+}
+
+/* Credentials decide who gets in. The mode only keeps out those who never could. */
+static mode_t main_mode(const struct config *config)
+{
+    return config_admits_others(config) ? 0666 : 0600;
+}
+
+int listeners_open_main(const char *path, const struct config *config, struct error *error)
+{
+    struct socket_file file;
+    int result = socket_file_open(&file, path, main_mode(config), error);
+
+    if (result < 0)
+        return result;
+    return listener_new(file, error) ? 0 : -ENOMEM;
+}
+
+int listeners_adopt_main(int fd, struct error *error)
+{
+    return listener_new((struct socket_file){.fd = fd}, error) ? 0 : -ENOMEM;
+}
+
+static int want_tenant(const struct tenant_config *tenant, struct error *error)
+{
+    struct listener *listener = NULL;
+    struct socket_file file;
+    int result;
+
+    list_for_each (known, &listeners, struct listener, link)
+        if (known->tenant && strcmp(known->file.path, tenant_socket(tenant)) == 0)
+            listener = known;
+    if (!listener) {
+        result = socket_file_open(&file, tenant_socket(tenant), 0666, error);
+        if (result < 0)
+            return result;
+        listener = listener_new(file, error);
+        if (!listener)
+            return -ENOMEM;
+        listener->is_new = true;
+    }
+    free(listener->next_tenant);
+    listener->next_tenant = strdup(tenant_name(tenant));
+    return listener->next_tenant ? 0 : refuse_no_memory(error);
+}
+
+static void commit(struct listener *listener, const struct config *config)
+{
+    if (listener->next_tenant) {
+        free(listener->tenant);
+        listener->tenant = listener->next_tenant;
+        listener->next_tenant = NULL;
+        listener->is_new = false;
+    } else if (listener->tenant) {
+        listener_free(listener);
+    } else {
+        socket_file_set_mode(&listener->file, main_mode(config));
+    }
+}
+
+static void roll_back(struct listener *listener)
+{
+    free(listener->next_tenant);
+    listener->next_tenant = NULL;
+    if (listener->is_new)
+        listener_free(listener);
+}
+
+int listeners_update(const struct config *config, struct error *error)
+{
+    int result = 0;
+
+    for (size_t i = 0; result == 0 && i < config_tenant_count(config); i++)
+        result = want_tenant(config_tenant_at(config, i), error);
+    list_for_each_safe (listener, &listeners, struct listener, link) {
+        if (result == 0)
+            commit(listener, config);
+        else
+            roll_back(listener);
+    }
+    return result;
+}
+
+void listeners_close(void)
+{
+    list_for_each_safe (listener, &listeners, struct listener, link)
+        listener_free(listener);
+}

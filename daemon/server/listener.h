@@ -1,0 +1,12 @@
+/* The listening sockets: the main one, and one for each tenant. */
+#pragma once
+
+#include "daemon/config/config.h"
+
+/* Binds `path`, replacing a stale socket there but never a live one. */
+int listeners_open_main(const char *path, const struct config *config, struct error *error);
+/* Takes a socket that the service manager made, and never unlinks it. */
+int listeners_adopt_main(int fd, struct error *error);
+/* Makes the sockets match `config`. If that fails, they stay as they were. */
+int listeners_update(const struct config *config, struct error *error);
+void listeners_close(void);

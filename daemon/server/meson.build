@@ -1,0 +1,15 @@
+server_lib = static_library(
+  'server',
+  files(
+    'connection.c',
+    'dispatch.c',
+    'inspect_accounts.c',
+    'inspect_clients.c',
+    'listener.c',
+    'peer.c',
+    'socket_file.c',
+    'wire.c',
+  ),
+  dependencies: verbs,
+)
+server = declare_dependency(link_with: server_lib, dependencies: verbs)

@@ -1,0 +1,187 @@
+#include "daemon/server/wire.h"
+
+#include "proto/verbsd.pb-c.h"
+
+#include <linux/sockios.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#define READ_SIZE 16384
+/* The kernel's limit for one message. Any that had no room would be closed here, on the loop. */
+#define MAX_DESCRIPTORS_PER_MESSAGE 253
+/* A user whose descriptors wait this far over quota to be closed gets to send no more. */
+#define MAX_DESCRIPTOR_OVERDRAFT 64
+
+static int keep_descriptor(struct wire *wire, int fd, struct error *error)
+{
+    struct descriptor *descriptor = descriptor_adopt(wire->socket->account, fd);
+
+    if (!descriptor)
+        return refuse_no_memory(error);
+    if (wire->descriptor_count == WIRE_MAX_DESCRIPTORS) {
+        descriptor_release(descriptor);
+        return refuse(error, EPROTO, "more than %d descriptors came ahead of their requests",
+                      WIRE_MAX_DESCRIPTORS);
+    }
+    wire->descriptors[wire->descriptor_count++] = descriptor;
+    return 0;
+}
+
+static int keep_descriptors(struct wire *wire, struct msghdr *message, struct error *error)
+{
+    int result = 0;
+
+    for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR(message, part)) {
+        if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS)
+            continue;
+        for (size_t at = 0; CMSG_LEN(at) < part->cmsg_len; at += sizeof(int)) {
+            int fd, kept;
+
+            memcpy(&fd, CMSG_DATA(part) + at, sizeof(fd));
+            kept = keep_descriptor(wire, fd, error);
+            result = kept < 0 ? kept : result;
+        }
+    }
+    if (message->msg_flags & MSG_CTRUNC)
+        return refuse(error, EMFILE, "the daemon is out of descriptors");
+    return result;
+}
+
+/* Whether no descriptor waits in the socket. A peek stops after the first message that has any. */
+static bool holds_no_descriptors(int fd)
+{
+    char bytes[4096];
+    struct iovec vector = {bytes, sizeof(bytes)};
+    struct msghdr message = {.msg_iov = &vector, .msg_iovlen = 1};
+    int waiting;
+
+    if (ioctl(fd, SIOCINQ, &waiting) < 0)
+        return false;
+    return waiting == 0 || (recvmsg(fd, &message, MSG_PEEK | MSG_DONTWAIT) == waiting &&
+                            !(message.msg_flags & MSG_CTRUNC));
+}
+
+static bool is_overdrawn(const struct client *client)
+{
+    uint64_t used = client->account->used[RESOURCE_DESCRIPTORS];
+    uint64_t limit = client->quota.of[RESOURCE_DESCRIPTORS];
+
+    return used > limit && used - limit > MAX_DESCRIPTOR_OVERDRAFT;
+}
+
+int wire_receive(struct wire *wire, struct client *client, struct error *error)
+{
+    union {
+        struct cmsghdr alignment;
+        char bytes[CMSG_SPACE(MAX_DESCRIPTORS_PER_MESSAGE * sizeof(int))];
+    } control;
+    struct iovec vector = {frame_queue_reserve(&wire->input, READ_SIZE), READ_SIZE};
+    struct msghdr message = {.msg_iov = &vector,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof(control)};
+    ssize_t length;
+
+    if (!vector.iov_base)
+        return refuse_no_memory(error);
+    if (is_overdrawn(client) && !holds_no_descriptors(wire->socket->fd))
+        return client_charge(client, RESOURCE_DESCRIPTORS, 1, error);
+    length = recvmsg(wire->socket->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (length < 0 && (errno == EAGAIN || errno == EINTR))
+        return 0;
+    if (length <= 0) {
+        wire->at_end = true;
+        return 0;
+    }
+    wire->input.end += length;
+    return keep_descriptors(wire, &message, error);
+}
+
+struct descriptor *wire_take_descriptor(struct wire *wire)
+{
+    struct descriptor *oldest = wire->descriptors[0];
+
+    if (!wire->descriptor_count)
+        return NULL;
+    wire->descriptor_count--;
+    for (unsigned i = 0; i < wire->descriptor_count; i++)
+        wire->descriptors[i] = wire->descriptors[i + 1];
+    return oldest;
+}
+
+static bool send_output(struct wire *wire)
+{
+    struct frame_queue *output = &wire->output;
+    ssize_t length;
+
+    if (!frame_queue_length(output))
+        return true;
+    length = send(wire->socket->fd, output->data + output->start, frame_queue_length(output),
+                  MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (length < 0)
+        return errno == EAGAIN || errno == EINTR;
+    output->start += length;
+    return true;
+}
+
+static void refund_output(struct wire *wire)
+{
+    account_refund(wire->socket->account, RESOURCE_REPLY_BYTES, wire->output_charge);
+    wire->output_charge = 0;
+}
+
+int wire_send(struct wire *wire, struct client *client, struct error *error)
+{
+    size_t left;
+    int result;
+
+    if (!send_output(wire))
+        return refuse(error, EPIPE, "the client has gone");
+    refund_output(wire);
+    left = frame_queue_length(&wire->output);
+    result = left ? client_charge(client, RESOURCE_REPLY_BYTES, left, error) : 0;
+    if (result == 0)
+        wire->output_charge = left;
+    return result;
+}
+
+static void release_descriptors(struct wire *wire)
+{
+    while (wire->descriptor_count)
+        descriptor_release(wire_take_descriptor(wire));
+}
+
+void wire_trim(struct wire *wire)
+{
+    if (!frame_queue_length(&wire->output))
+        frame_queue_clear(&wire->output);
+    if (!frame_queue_length(&wire->input)) {
+        frame_queue_clear(&wire->input);
+        /* No request claimed these, and a later one must not get them. */
+        release_descriptors(wire);
+    }
+}
+
+void wire_close(struct wire *wire, int code, const char *reason)
+{
+    Verbsd__Reply farewell = VERBSD__REPLY__INIT;
+
+    farewell.error = code;
+    farewell.reason = (char *)reason;
+    if (code)
+        frame_queue_put(&wire->output, &farewell.base);
+    send_output(wire);
+    refund_output(wire);
+    frame_queue_clear(&wire->input);
+    frame_queue_clear(&wire->output);
+    release_descriptors(wire);
+
+    /* Closing a socket closes the descriptors that wait in it, which can block. */
+    shutdown(wire->socket->fd, SHUT_RDWR);
+    if (holds_no_descriptors(wire->socket->fd))
+        descriptor_release_now(wire->socket);
+    else
+        descriptor_release(wire->socket);
+    wire->socket = NULL;
+}

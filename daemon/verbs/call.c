@@ -1,0 +1,53 @@
+#include "daemon/verbs/call.h"
+
+static void on_work(struct job *job)
+{
+    struct call *call = container_of(job, struct call, job);
+
+    call->work_result = call->work(call);
+}
+
+static void on_done(struct job *job)
+{
+    struct call *call = container_of(job, struct call, job);
+    int result = call->finish(call, call->work_result);
+
+    if (result != PENDING)
+        call->complete(call, result);
+}
+
+int call_run(struct call *call, bool blocks, call_work *work, call_finish *finish)
+{
+    if (!blocks)
+        return finish(call, work(call));
+    call->work = work;
+    call->finish = finish;
+    call->job = (struct job){.work = on_work, .done = on_done};
+    crew_submit(&call->client->account->crew, &call->job);
+    return PENDING;
+}
+
+int call_find(struct call *call, uint64_t handle, enum kind kind, void *result)
+{
+    return object_find(call->client, handle, kind, result, &call->error);
+}
+
+int call_created(struct call *call, struct object *object, int result)
+{
+    static Verbsd__Created created;
+
+    if (result < 0) {
+        object_free(object);
+        return result;
+    }
+    object_publish(object);
+    verbsd__created__init(&created);
+    created.handle = object->handle;
+    call_set_reply(call, CREATED, created, &created);
+    return 0;
+}
+
+int call_finish_creation(struct call *call, int result)
+{
+    return call_created(call, call->subject, result);
+}

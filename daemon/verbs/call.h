@@ -1,0 +1,62 @@
+/*
+ * A request that is being served. A handler returns 0, a negative errno with `error` filled, or
+ * PENDING. The request message is gone once it returns. The reply is encoded as soon as there is a
+ * result, before any other handler runs, so its body may lie in static storage.
+ */
+#pragma once
+
+#include "daemon/core/cascade.h"
+#include "daemon/core/context.h"
+#include "daemon/core/devices.h"
+
+struct call;
+
+/* May run on a worker: it touches only the device, `subject`, `saved` and `error`. */
+typedef int call_work(struct call *call);
+/* On the loop, with the result of the work. Returns as a handler does. */
+typedef int call_finish(struct call *call, int result);
+
+struct call {
+    struct client *client;
+    struct descriptor *descriptor; /* or NULL; the server releases it unless a handler takes it */
+    Verbsd__Reply reply;
+    struct error error;
+    void (*complete)(struct call *call, int result); /* the server's; ends a PENDING call */
+
+    void *subject;
+    union {
+        struct {
+            struct device_list list;
+            uint64_t cursor;
+            char name[IBV_SYSFS_NAME_MAX];
+        } devices;
+        struct {
+            struct ibv_qp_attr attr;
+            unsigned mask;
+        } modify;
+        struct ibv_ah_attr ah_attr;
+        struct device_xrcd_attr xrcd_attr;
+    } saved;
+
+    struct job job;
+    call_work *work;
+    call_finish *finish;
+    int work_result;
+    struct cascade cascade;
+};
+
+/* Runs `work`, on a worker if it `blocks`, and then `finish`. */
+int call_run(struct call *call, bool blocks, call_work *work, call_finish *finish);
+
+int call_find(struct call *call, uint64_t handle, enum kind kind, void *result);
+
+/*
+ * Ends the making of `object`: frees it if `result` is an error, and else publishes it and replies
+ * with its handle. The caller may then add to reply.created.
+ */
+int call_created(struct call *call, struct object *object, int result);
+/* The same as a call_finish, for `subject`. */
+int call_finish_creation(struct call *call, int result);
+
+#define call_set_reply(call, CASE, field, value)                                                   \
+    ((call)->reply.body_case = VERBSD__REPLY__BODY_##CASE, (call)->reply.field = (value))

@@ -1,0 +1,138 @@
+#include "daemon/core/description.h"
+#include "daemon/datapath/completion.h"
+#include "daemon/datapath/cq_ring.h"
+#include "daemon/datapath/failure.h"
+#include "daemon/verbs/verbs.h"
+
+#include <inttypes.h>
+
+#define OFFERED_WC_FLAGS                                                                           \
+    (IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |                                 \
+     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+#define OFFERED_FLAGS (IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)
+
+static int destroy_cq(struct object *object, struct error *error)
+{
+    struct cq *cq = (struct cq *)object;
+
+    return object->context->ops->destroy_cq(cq->hw, error);
+}
+
+static void abandon_cq(struct object *object)
+{
+    struct cq *cq = (struct cq *)object;
+
+    list_remove(&cq->hot_link);
+    list_remove(&cq->event.link);
+}
+
+static void release_cq(struct object *object)
+{
+    cq_ring_close((struct cq *)object);
+}
+
+static void describe_cq(const struct object *object, struct description *description)
+{
+    const struct cq *cq = (const struct cq *)object;
+
+    detail_number(description, "cqe", cq->size);
+    if (cq->overrun)
+        detail_text(description, "state", "OVERRUN");
+}
+
+static const struct object_class cq_class = {
+    .kind = KIND_CQ,
+    .resource = RESOURCE_CQS,
+    .size = sizeof(struct cq),
+    .destroy = destroy_cq,
+    .abandon = abandon_cq,
+    .release = release_cq,
+    .describe = describe_cq,
+};
+
+static int make_cq(struct cq *cq, const Verbsd__CreateCq *request, struct error *error)
+{
+    struct context *context = cq->object.context;
+    struct device_cq_attr attr = {request->cqe, request->comp_vector, request->wc_flags,
+                                  request->flags};
+    int result = cq_ring_open(cq, request->ring, request->cqe, error);
+
+    if (result == 0)
+        result = object_charge(&cq->object, RESOURCE_MAPPINGS, context->device->mappings_per_queue,
+                               error);
+    if (result == 0)
+        result = context->ops->create_cq(context->hw, &attr, cq, &cq->hw, error);
+    if (result < 0)
+        return result;
+    cq->ignores_overrun = request->flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+    cq_rest(cq);
+    return 0;
+}
+
+int serve_create_cq(struct call *call, const Verbsd__CreateCq *request)
+{
+    struct object *channel = NULL;
+    struct context *context;
+    struct cq *cq;
+    int result = call_find(call, request->context, KIND_CONTEXT, &context);
+
+    if (result == 0 && request->channel)
+        result = object_find_in(context, request->channel, KIND_CHANNEL, &channel, &call->error);
+    if (result < 0)
+        return result;
+    if (request->wc_flags & ~(uint64_t)OFFERED_WC_FLAGS)
+        return refuse(&call->error, EOPNOTSUPP,
+                      "the completion fields %#" PRIx64 " are not offered",
+                      request->wc_flags & ~(uint64_t)OFFERED_WC_FLAGS);
+    if (request->flags & ~OFFERED_FLAGS)
+        return refuse(&call->error, EINVAL, "CQ flags %#x are unknown",
+                      request->flags & ~OFFERED_FLAGS);
+    result = object_new(&cq_class, &context->object, &cq, &call->error);
+    if (result < 0)
+        return result;
+    cq->object.uses = &cq->channel;
+    cq->object.use_count = 1;
+    object_use(&cq->object, 0, channel);
+    return call_created(call, &cq->object, make_cq(cq, request, &call->error));
+}
+
+int serve_resize_cq(struct call *call, const Verbsd__ResizeCq *request)
+{
+    static Verbsd__Resized resized;
+    struct cq *cq;
+    int result = call_find(call, request->cq, KIND_CQ, &cq);
+
+    if (result < 0)
+        return result;
+    if (!cq->object.context->ops->resize_cq)
+        return context_lacks(cq->object.context, "resizing a CQ", &call->error);
+    cq_catch_up(cq);
+    result = cq_ring_resize(cq, request->ring, request->cqe, &call->error);
+    if (result < 0)
+        return result;
+    verbsd__resized__init(&resized);
+    resized.tail = cq->tail;
+    call_set_reply(call, RESIZED, resized, &resized);
+    return 0;
+}
+
+int serve_arm_cq(struct call *call, const Verbsd__ArmCq *request)
+{
+    struct cq *cq;
+    int result = call_find(call, request->cq, KIND_CQ, &cq);
+
+    return result < 0 ? result : cq_arm(cq, request->solicited_only, &call->error);
+}
+
+int serve_explain(struct call *call, const Verbsd__Explain *request)
+{
+    static struct error answer;
+    struct cq *cq;
+    int result = call_find(call, request->cq, KIND_CQ, &cq);
+
+    if (result < 0)
+        return result;
+    failure_explain(cq, request, &answer);
+    call_set_reply(call, EXPLANATION, explanation, answer.text);
+    return 0;
+}

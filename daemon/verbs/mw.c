@@ -1,0 +1,72 @@
+#include "daemon/core/description.h"
+#include "daemon/core/window.h"
+#include "daemon/verbs/verbs.h"
+
+static int destroy_mw(struct object *object, struct error *error)
+{
+    return object->context->ops->dealloc_mw(((struct mw *)object)->hw, error);
+}
+
+static void release_mw(struct object *object)
+{
+    keymap_remove(&object->context->windows, &((struct mw *)object)->key_index);
+}
+
+static void describe_mw(const struct object *object, struct description *description)
+{
+    const struct mw *mw = (const struct mw *)object;
+
+    detail_number(description, "window_type", mw->type);
+    detail_hex(description, "rkey", mw->change ? mw->next_rkey : mw->rkey);
+}
+
+static const struct object_class mw_class = {
+    .kind = KIND_MW,
+    .resource = RESOURCE_MWS,
+    .size = sizeof(struct mw),
+    .order = DESTROY_FIRST,
+    .destroy = destroy_mw,
+    .release = release_mw,
+    .describe = describe_mw,
+};
+
+static int make_window(struct mw *mw, struct pd *pd, struct error *error)
+{
+    struct context *context = pd->object.context;
+    int result = context->ops->alloc_mw(pd->hw, mw->type, &mw->hw, error);
+
+    if (result < 0)
+        return result;
+    mw->rkey = mw->hw->rkey;
+    mw->key_index = mw->rkey >> 8;
+    /* A device can reissue the key of a window that it had to give up; the older one keeps it here.
+     */
+    if (keymap_insert(&context->windows, &mw->key_index) != -ENOMEM)
+        return 0;
+    destroy_mw(&mw->object, error);
+    return refuse_no_memory(error);
+}
+
+int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request)
+{
+    struct pd *pd;
+    struct mw *mw;
+    int result = call_find(call, request->pd, KIND_PD, &pd);
+
+    if (result < 0)
+        return result;
+    if (request->type != IBV_MW_TYPE_1 && request->type != IBV_MW_TYPE_2)
+        return refuse(&call->error, EINVAL, "a window's type is 1 or 2, not %u", request->type);
+    if (!pd->object.context->ops->alloc_mw)
+        return context_lacks(pd->object.context, "memory windows", &call->error);
+    result = object_new(&mw_class, &pd->object, &mw, &call->error);
+    if (result < 0)
+        return result;
+    mw->type = request->type;
+    mw->object.uses = mw->uses;
+    mw->object.use_count = MW_USE_COUNT;
+    result = call_created(call, &mw->object, make_window(mw, pd, &call->error));
+    if (result == 0)
+        call->reply.created->rkey = mw->rkey;
+    return result;
+}

@@ -1,0 +1,26 @@
+#include "daemon/verbs/verbs.h"
+
+static int destroy_pd(struct object *object, struct error *error)
+{
+    return object->context->ops->dealloc_pd(((struct pd *)object)->hw, error);
+}
+
+static const struct object_class pd_class = {
+    .kind = KIND_PD,
+    .resource = RESOURCE_PDS,
+    .size = sizeof(struct pd),
+    .order = DESTROY_EARLY,
+    .destroy = destroy_pd,
+};
+
+int serve_alloc_pd(struct call *call, const Verbsd__Target *request)
+{
+    struct context *context;
+    struct pd *pd;
+    int result = call_find(call, request->handle, KIND_CONTEXT, &context);
+
+    if (result < 0 || (result = object_new(&pd_class, &context->object, &pd, &call->error)) < 0)
+        return result;
+    return call_created(call, &pd->object,
+                        context->ops->alloc_pd(context->hw, &pd->hw, &call->error));
+}

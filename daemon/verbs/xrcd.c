@@ -1,0 +1,85 @@
+#include "daemon/core/description.h"
+#include "daemon/verbs/verbs.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+static int destroy_xrcd(struct object *object, struct error *error)
+{
+    return object->context->ops->close_xrcd(((struct xrcd *)object)->hw, error);
+}
+
+static void release_xrcd(struct object *object)
+{
+    descriptor_release(((struct xrcd *)object)->file);
+}
+
+static void describe_xrcd(const struct object *object, struct description *description)
+{
+    detail_text(description, "scope", ((const struct xrcd *)object)->file ? "shared" : "private");
+}
+
+static const struct object_class xrcd_class = {
+    .kind = KIND_XRCD,
+    .resource = RESOURCE_XRCDS,
+    .size = sizeof(struct xrcd),
+    .destroy = destroy_xrcd,
+    .release = release_xrcd,
+    .describe = describe_xrcd,
+};
+
+static int identify_file(struct call *call)
+{
+    struct device_xrcd_attr *attr = &call->saved.xrcd_attr;
+    struct stat status;
+
+    if (attr->fd < 0)
+        return 0;
+    if (fstat(attr->fd, &status) < 0)
+        return refuse(&call->error, errno, "the XRCD's file cannot be examined: %m");
+    attr->file_device = status.st_dev;
+    attr->file_inode = status.st_ino;
+    return 0;
+}
+
+static int open_domain(struct call *call)
+{
+    struct xrcd *xrcd = call->subject;
+    struct context *context = xrcd->object.context;
+
+    return context->ops->open_xrcd(context->hw, &call->saved.xrcd_attr, &xrcd->hw, &call->error);
+}
+
+static int open_identified(struct call *call, int result)
+{
+    struct xrcd *xrcd = call->subject;
+
+    if (result < 0)
+        return call_finish_creation(call, result);
+    return call_run(call, xrcd->object.context->device->blocks, open_domain, call_finish_creation);
+}
+
+int serve_open_xrcd(struct call *call, const Verbsd__OpenXrcd *request)
+{
+    struct context *context;
+    struct xrcd *xrcd;
+    int result = call_find(call, request->context, KIND_CONTEXT, &context);
+
+    if (result < 0)
+        return result;
+    if (!context->ops->open_xrcd)
+        return context_lacks(context, "XRC", &call->error);
+    if (!call->descriptor && !request->create)
+        return refuse(&call->error, EINVAL, "a private XRCD needs O_CREAT");
+    result = object_new(&xrcd_class, &context->object, &xrcd, &call->error);
+    if (result < 0)
+        return result;
+    xrcd->file = call->descriptor;
+    call->descriptor = NULL;
+    call->subject = xrcd;
+    call->saved.xrcd_attr = (struct device_xrcd_attr){
+        .fd = xrcd->file ? xrcd->file->fd : -1,
+        .oflags = (request->create ? O_CREAT : 0) | (request->exclusive ? O_EXCL : 0),
+    };
+    return call_run(call, xrcd->file != NULL, identify_file, open_identified);
+}
