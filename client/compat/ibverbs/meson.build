@@ -1,0 +1,48 @@
+# Never the system's library folder: only `verbsctl run` and LD_LIBRARY_PATH lead here.
+dropin_install_dir = get_option('libdir') / 'verbsd'
+# Where the drop-in libraries are in the build tree, from its top.
+dropin_build_dirs = ['client/compat/ibverbs']
+
+ibverbs_exports = custom_target(
+  'ibverbs-exports',
+  input: ['exports.py', ibverbs.get_variable('libdir') / 'libibverbs.so'],
+  output: ['stubs.c', 'libibverbs.map'],
+  command: [find_program('python3'), '@INPUT0@', find_program('nm'), '@INPUT1@', '@OUTPUT@'],
+)
+
+dropin_ibverbs = shared_library(
+  'ibverbs',
+  files(
+    'address.c',
+    'batch.c',
+    'connection.c',
+    'constants.c',
+    'cq.c',
+    'device.c',
+    'events.c',
+    'kernel.c',
+    'memory.c',
+    'object.c',
+    'post.c',
+    'qp.c',
+    'query.c',
+    'report.c',
+    'srq.c',
+  ),
+  ibverbs_exports[0],
+  c_args: cc.get_supported_arguments('-fno-semantic-interposition', '-fno-plt'),
+  link_args: [
+    '-Wl,--version-script=' + ibverbs_exports[1].full_path(),
+    # Its calls to itself must stay inside it, even if the system's library is loaded too.
+    '-Wl,-Bsymbolic-functions',
+    # Fork handlers cannot be unloaded safely, nor can a connection.
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: ibverbs_exports[1],
+  dependencies: [libverbsd, adopt, threads],
+  implicit_include_directories: false,
+  soversion: 1,
+  install: true,
+  install_dir: dropin_install_dir,
+  install_rpath: '$ORIGIN/..',
+)

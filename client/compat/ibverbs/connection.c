@@ -1,0 +1,132 @@
+#include "client/compat/ibverbs/connection.h"
+
+#include "client/compat/ibverbs/report.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+struct shared_file {
+    struct list link;
+    uint64_t file_id, buffer_id;
+};
+
+/* Guards `current` and every connection's files. */
+static pthread_mutex_t connection_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct connection *current;
+/* Keeps a forked child's copy of it in sight of leak checkers. */
+static __attribute__((used)) struct connection *volatile inherited;
+
+/* The lock is not taken before fork(): it is held around calls that take libverbsd's locks. */
+static void leave_to_parent(void)
+{
+    pthread_mutex_init(&connection_lock, NULL);
+    if (current)
+        inherited = current;
+    current = NULL;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, leave_to_parent);
+}
+
+static int connect_current(void)
+{
+    struct connection *connection = calloc(1, sizeof(*connection));
+    int result;
+
+    if (!connection)
+        return -ENOMEM;
+    result = verbsd_connect(NULL, &connection->verbsd);
+    if (result < 0) {
+        report_once(verbsd_last_error());
+        free(connection);
+        return result;
+    }
+    connection->references = 1;
+    list_init(&connection->files);
+    current = connection;
+    return 0;
+}
+
+int connection_get(struct connection **connection)
+{
+    int result = 0, cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    pthread_mutex_lock(&connection_lock);
+    if (!current)
+        result = connect_current();
+    if (current)
+        current->references++;
+    *connection = current;
+    pthread_mutex_unlock(&connection_lock);
+    pthread_setcancelstate(cancel_state, NULL);
+    return result;
+}
+
+void connection_put(struct connection *connection)
+{
+    if (--connection->references > 0)
+        return;
+    verbsd_disconnect(connection->verbsd);
+    list_for_each_safe (file, &connection->files, struct shared_file, link)
+        free(file);
+    free(connection);
+}
+
+void connection_retire(struct connection *connection)
+{
+    pthread_mutex_lock(&connection_lock);
+    if (current == connection) {
+        current = NULL;
+        connection->references--; /* The caller still has one. */
+    }
+    pthread_mutex_unlock(&connection_lock);
+}
+
+static int share_file_locked(struct connection *connection, const struct adopt_extent *extent,
+                             uint64_t *buffer_id)
+{
+    struct shared_file *shared;
+    verbsd_buffer buffer;
+    int result;
+
+    list_for_each (file, &connection->files, struct shared_file, link) {
+        if (file->file_id == extent->file_id) {
+            *buffer_id = file->buffer_id;
+            return 0;
+        }
+    }
+    shared = malloc(sizeof(*shared));
+    if (!shared)
+        return -ENOMEM;
+    result = verbsd_share_buffer(connection->verbsd, extent->fd, &buffer);
+    if (result < 0) {
+        free(shared);
+        return result;
+    }
+    *shared = (struct shared_file){.file_id = extent->file_id, .buffer_id = buffer.id};
+    list_prepend(&connection->files, &shared->link);
+    *buffer_id = buffer.id;
+    return 0;
+}
+
+int connection_share_file(struct connection *connection, const struct adopt_extent *extent,
+                          uint64_t *buffer_id)
+{
+    int result;
+
+    pthread_mutex_lock(&connection_lock);
+    result = share_file_locked(connection, extent, buffer_id);
+    pthread_mutex_unlock(&connection_lock);
+    return result;
+}
+
+struct verbsd *verbsd_compat_connection(void)
+{
+    struct connection *connection;
+    int result = connection_get(&connection);
+
+    return result < 0 ? as_null(result) : connection->verbsd;
+}

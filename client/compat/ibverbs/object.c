@@ -1,0 +1,140 @@
+#include "client/compat/ibverbs/object.h"
+
+#include <stdlib.h>
+
+#define ACKNOWLEDGEMENT_WAIT_S 1
+
+static pthread_mutex_t events_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t acknowledged = PTHREAD_COND_INITIALIZER;
+
+static void reset_after_fork(void)
+{
+    pthread_mutex_init(&events_lock, NULL);
+    pthread_cond_init(&acknowledged, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, reset_after_fork);
+}
+
+void context_put(struct context *context)
+{
+    if (--context->references > 0)
+        return;
+    connection_put(context->connection);
+    free(context);
+}
+
+void *object_new(struct ibv_context *context, size_t size)
+{
+    struct object *object = calloc(1, size);
+
+    if (!object)
+        return NULL;
+    object->verbsd = verbsd_of(context);
+    object->context = context_of(context);
+    object->context->references++;
+    return object;
+}
+
+static void object_free(struct object *object)
+{
+    context_put(object->context);
+    free(object);
+}
+
+void *object_refused(struct object *object, int result)
+{
+    int error = as_errno(result);
+
+    object_free(object);
+    errno = error;
+    return NULL;
+}
+
+uint32_t object_bind(struct object *object, uint64_t id)
+{
+    object->id = id;
+    /* It fails only if the object is already gone, and then no event needs it. */
+    verbsd_set_user_data(object->verbsd, id, object);
+    return (uint32_t)id;
+}
+
+int object_destroy_remote(struct object *object)
+{
+    int result = verbsd_destroy(object->verbsd, object->id, VERBSD_NO_CASCADE, NULL);
+
+    return is_disconnected(result) ? 0 : as_errno(result);
+}
+
+/*
+ * Programs count on a destroy to wait for another thread that is handling an event, since they go
+ * on to free what that thread uses. libibverbs waits for ever, and for the calling thread too.
+ */
+static void wait_for_reader(struct object *object)
+{
+    struct timespec deadline;
+    int cancel_state;
+
+    if (object->unacknowledged == 0 || pthread_equal(object->reader, pthread_self()))
+        return;
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec += ACKNOWLEDGEMENT_WAIT_S;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    while (object->unacknowledged > 0)
+        if (pthread_cond_clockwait(&acknowledged, &events_lock, CLOCK_MONOTONIC, &deadline) != 0)
+            break;
+    pthread_setcancelstate(cancel_state, NULL);
+}
+
+void object_release(struct object *object)
+{
+    bool unused;
+
+    pthread_mutex_lock(&events_lock);
+    wait_for_reader(object);
+    object->destroyed = true;
+    unused = object->unacknowledged == 0;
+    pthread_mutex_unlock(&events_lock);
+    if (unused)
+        object_free(object);
+}
+
+int object_destroy(struct object *object)
+{
+    int error = object_destroy_remote(object);
+
+    if (!error)
+        object_release(object);
+    return error;
+}
+
+struct object *object_take_event(struct verbsd *verbsd, uint64_t id)
+{
+    struct object *object = NULL;
+    void *user_data;
+
+    /* The id goes stale before object_release() takes the lock, so what is found is not freed. */
+    pthread_mutex_lock(&events_lock);
+    if (verbsd_get_user_data(verbsd, id, &user_data) >= 0 && user_data) {
+        object = user_data;
+        object->unacknowledged++;
+        object->reader = pthread_self();
+    }
+    pthread_mutex_unlock(&events_lock);
+    return object;
+}
+
+void object_acknowledge(struct object *object, unsigned count)
+{
+    bool unused;
+
+    pthread_mutex_lock(&events_lock);
+    object->unacknowledged -= MIN(count, object->unacknowledged);
+    unused = object->destroyed && object->unacknowledged == 0;
+    pthread_cond_broadcast(&acknowledged);
+    pthread_mutex_unlock(&events_lock);
+    if (unused)
+        object_free(object);
+}

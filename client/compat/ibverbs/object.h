@@ -1,0 +1,133 @@
+/*
+ * What lies behind the structs that programs see, and how long it lives.
+ *
+ * Nothing here waits for a program that will not come back. An object's memory outlives its destroy
+ * while events that name it are unacknowledged, and a context's outlives its close while it has
+ * children, so that late calls find something to fail on.
+ */
+#pragma once
+
+#include "client/compat/ibverbs/connection.h"
+#include "client/compat/ibverbs/report.h"
+
+#include <pthread.h>
+
+struct context {
+    struct connection *connection;
+    verbsd_context handle;
+    atomic_size_t references; /* the program's, and one for each child */
+    struct ibv_device_attr limits;
+    struct list regions; /* under ibv.context.mutex */
+    atomic_flag told_of_fatal_event;
+    struct verbs_context ibv;
+};
+
+/* The first member of every child of a context. */
+struct object {
+    struct verbsd *verbsd;
+    struct context *context;
+    uint64_t id;
+    /* The rest is under the events lock. */
+    uint64_t unacknowledged;
+    pthread_t reader; /* of the last event */
+    bool destroyed;
+};
+
+struct pd {
+    struct object object;
+    struct ibv_pd ibv;
+};
+
+struct xrcd {
+    struct object object;
+    struct ibv_xrcd ibv;
+};
+
+struct mr {
+    struct object object;
+    struct adopt_hold *hold;
+    uint64_t iova;
+    unsigned access;
+    struct list link; /* in the context's regions */
+    struct ibv_mr ibv;
+};
+
+struct mw {
+    struct object object;
+    struct ibv_mw ibv;
+};
+
+struct ah {
+    struct object object;
+    struct ibv_ah ibv;
+};
+
+struct channel {
+    struct object object;
+    struct ibv_comp_channel ibv;
+};
+
+struct cq {
+    struct object object;
+    pthread_mutex_t polling; /* held from ibv_start_poll() to ibv_end_poll() */
+    struct verbsd_wc polled;
+    union {
+        struct ibv_cq ibv;
+        struct ibv_cq_ex extended;
+    };
+};
+
+struct srq {
+    struct object object;
+    bool is_xrc;
+    uint32_t number;
+    struct ibv_srq ibv;
+};
+
+struct qp {
+    struct object object;
+    struct ibv_qp_cap cap;
+    bool signals_all;
+    struct batch *batch; /* if it was made for ibv_wr_*() */
+    union {
+        struct ibv_qp ibv;
+        struct ibv_qp_ex extended;
+    };
+};
+
+/* From the program's pointer to the wrapper, and to libverbsd's handle, for which it may be NULL.
+ */
+#define wrapper_of(kind, pointer) container_of(pointer, struct kind, ibv)
+#define handle_of(kind, pointer)                                                                   \
+    ((verbsd_##kind){.id = (pointer) ? wrapper_of(kind, pointer)->object.id : 0})
+
+static inline struct context *context_of(struct ibv_context *context)
+{
+    return container_of(context, struct context, ibv.context);
+}
+
+static inline struct verbsd *verbsd_of(struct ibv_context *context)
+{
+    return context_of(context)->connection->verbsd;
+}
+
+void context_put(struct context *context);
+
+/* A zeroed wrapper of `size` bytes; or NULL, and errno. */
+void *object_new(struct ibv_context *context, size_t size);
+/* Frees a wrapper that the daemon refused with `result`. Sets errno and returns NULL. */
+void *object_refused(struct object *object, int result);
+/* Gives the wrapper its id, and returns a number for the `handle` field of its ibv struct. */
+uint32_t object_bind(struct object *object, uint64_t id);
+
+/* Destroys the daemon's object unless it has dependants. Returns 0 or a positive errno. */
+int object_destroy_remote(struct object *object);
+/* Frees the wrapper of a destroyed object, now or at its last acknowledgement. */
+void object_release(struct object *object);
+/* Both of those. */
+int object_destroy(struct object *object);
+
+/* Finds the object that an event names and counts the event. NULL if it is destroyed. */
+struct object *object_take_event(struct verbsd *verbsd, uint64_t id);
+/* More than were taken do no harm. */
+void object_acknowledge(struct object *object, unsigned count);
