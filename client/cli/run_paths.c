@@ -1,0 +1,164 @@
+#include "client/cli/run_paths.h"
+
+#include "client/cli/command.h"
+#include "proto/macros.h"
+
+#include <argz.h>
+#include <errno.h>
+#include <libgen.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SEARCH_PATH "LD_LIBRARY_PATH"
+
+/* From verbsctl's own folder. The first folder of `libraries` has libibverbs. */
+static const struct layout {
+    const char *daemon, *libraries;
+} layouts[] = {
+    {"verbsd", INSTALLED_DROPIN_DIR},
+    {"../../daemon/verbsd", BUILT_DROPIN_DIRS},
+};
+
+/* Folders, as argz(3) keeps them. */
+struct folders {
+    char *vector;
+    size_t size;
+};
+
+/* The first folder if `folder` is NULL, and NULL after the last. */
+static char *next_folder(struct folders folders, const char *folder)
+{
+    return argz_next(folders.vector, folders.size, folder);
+}
+
+char *run_format(const char *format, ...)
+{
+    va_list values;
+    char *text;
+
+    va_start(values, format);
+    if (vasprintf(&text, format, values) < 0)
+        text = NULL;
+    va_end(values);
+    return allocated(text);
+}
+
+static struct folders split_folders(const char *list)
+{
+    struct folders folders = {0};
+
+    if (argz_create_sep(list, ':', &folders.vector, &folders.size) != 0)
+        allocated(NULL);
+    return folders;
+}
+
+static void add_folder(struct folders *folders, const char *folder)
+{
+    if (argz_add(&folders->vector, &folders->size, folder) != 0)
+        allocated(NULL);
+}
+
+/* Takes over the folders' memory. NULL if there are none. */
+static char *join_folders(struct folders folders)
+{
+    argz_stringify(folders.vector, folders.size, ':');
+    return folders.vector;
+}
+
+/* The layout's library folders made absolute, or none if the drop-in is not there. */
+static struct folders resolve_libraries(const char *home, const struct layout *layout)
+{
+    struct folders relative = split_folders(layout->libraries), found = {0};
+    char *library = run_format("%s/%s/libibverbs.so.1", home, relative.vector);
+
+    if (access(library, R_OK) == 0) {
+        for (const char *folder = NULL; (folder = next_folder(relative, folder));) {
+            char *path = run_format("%s/%s", home, folder), *resolved = realpath(path, NULL);
+
+            if (resolved)
+                add_folder(&found, resolved);
+            free(resolved);
+            free(path);
+        }
+    }
+    free(library);
+    free(relative.vector);
+    return found;
+}
+
+static bool find_beside(const char *home, struct run_paths *paths)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(layouts); i++) {
+        struct folders found = resolve_libraries(home, &layouts[i]);
+        bool usable = true;
+
+        if (!found.vector)
+            continue;
+        /* The loader would split there, and silently use the system's library. */
+        for (const char *folder = NULL; (folder = next_folder(found, folder));)
+            if (usable && strpbrk(folder, ":;"))
+                usable = !fail(SEARCH_PATH " cannot name %s, which has ':' or ';' in it", folder);
+        paths->libraries = join_folders(found);
+        paths->daemon = run_format("%s/%s", home, layouts[i].daemon);
+        return usable;
+    }
+    fail("the drop-in library is missing: there is no %s/%s/libibverbs.so.1", home,
+         INSTALLED_DROPIN_DIR);
+    return false;
+}
+
+bool run_paths_find(struct run_paths *paths)
+{
+    char *self = realpath("/proc/self/exe", NULL);
+    bool found = false;
+
+    *paths = (struct run_paths){0};
+    if (self)
+        found = find_beside(dirname(self), paths);
+    else
+        fail("cannot tell where verbsctl is from /proc/self/exe: %s", strerror(errno));
+    free(self);
+    return found;
+}
+
+void run_paths_clear(struct run_paths *paths)
+{
+    free(paths->daemon);
+    free(paths->libraries);
+}
+
+void run_paths_select_libraries(const struct run_paths *paths)
+{
+    const char *others = getenv(SEARCH_PATH) ?: "";
+    char *all = run_format("%s%s%s", paths->libraries, *others ? ":" : "", others);
+
+    setenv(SEARCH_PATH, all, true);
+    free(all);
+}
+
+void run_paths_deselect_libraries(const struct run_paths *paths)
+{
+    struct folders all = split_folders(getenv(SEARCH_PATH) ?: ""), kept = {0};
+    struct folders ours = split_folders(paths->libraries);
+    char *list;
+
+    for (const char *folder = NULL; (folder = next_folder(all, folder));) {
+        bool is_ours = false;
+
+        for (const char *own = NULL; (own = next_folder(ours, own));)
+            is_ours = is_ours || strcmp(folder, own) == 0;
+        if (!is_ours)
+            add_folder(&kept, folder);
+    }
+    list = join_folders(kept);
+    if (list)
+        setenv(SEARCH_PATH, list, true);
+    else
+        unsetenv(SEARCH_PATH);
+    free(list);
+    free(ours.vector);
+    free(all.vector);
+}
