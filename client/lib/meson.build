@@ -68,7 +68,7 @@ libverbsd_internal = declare_dependency(
   dependencies: [proto, threads],
 )
 
-install_headers('../include/verbsd.h')
+install_headers('../include/verbsd.h', '../include/verbsd_cm.h')
 
 import('pkgconfig').generate(
   name: 'verbsd',
