@@ -139,7 +139,7 @@ int verbsd_wait_cq(struct verbsd *connection, verbsd_cq cq, int timeout_ms,
                    struct ibv_wc *completion)
 {
     uint64_t start = 0;
-    struct ibv_wc unwanted;
+    struct ibv_wc unwanted = {0};
     int count;
 
     completion = completion ? completion : &unwanted;
