@@ -17,6 +17,8 @@ add_project_arguments(
   '-D_GNU_SOURCE',
   '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
   cc.get_supported_arguments(
+    # ThreadSanitizer cannot follow fences. Ours order memory between processes, not threads.
+    '-Wno-tsan',
     '-Wno-unused-parameter',
     '-Wformat=2',
     '-Wmissing-prototypes',

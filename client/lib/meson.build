@@ -35,8 +35,7 @@ version_script = meson.current_source_dir() / 'libverbsd.map'
 libverbsd_static = static_library(
   'verbsd-internal',
   libverbsd_sources,
-  # ThreadSanitizer cannot follow fences. These order memory between processes, not threads.
-  c_args: cc.get_supported_arguments('-fno-semantic-interposition', '-Wno-tsan'),
+  c_args: cc.get_supported_arguments('-fno-semantic-interposition'),
   include_directories: public_include,
   implicit_include_directories: false,
   dependencies: [proto, threads],
