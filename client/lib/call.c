@@ -54,6 +54,10 @@ static void settle(struct verbsd *connection, struct call *call)
         call->finish(connection, call);
     call->done = true;
     if (call->mode == CALL_SUBMITTED) {
+        /* Only a failure still needs its reply. The next reply reuses the memory while it is warm.
+         */
+        if (call->result >= 0)
+            release(connection, call);
         list_append(&connection->finished, &call->link);
     } else if (call->mode == CALL_DETACHED) {
         release(connection, call);
