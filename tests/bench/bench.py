@@ -1,0 +1,55 @@
+"""Measures verbsd beside baselines from the same run. See docs/performance.md."""
+
+import argparse
+import json
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Iterable
+
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from bench import host_rows, vm_rows  # noqa: E402
+from bench.results import Result, table  # noqa: E402
+from harness import IN_VM, ROOT  # noqa: E402
+
+
+def in_vm() -> Iterable[Result]:
+    if IN_VM:
+        return vm_rows.rows()
+    output = subprocess.check_output(
+        [ROOT / "tests/vm/run", sys.executable, __file__, "--json", "vm"], text=True)
+    rows = json.loads(output.splitlines()[-1])["results"]
+    return [Result(**{key: row[key] for key in Result.__dataclass_fields__}) for row in rows]
+
+
+def main() -> None:
+    groups = {**host_rows.GROUPS, "vm": in_vm}
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP",
+                        help=f"some of {', '.join(groups)} (default: all)")
+    parser.add_argument("--no-vm", action="store_true", help="leave out the group vm")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args()
+    for name in set(options.groups) - set(groups):
+        parser.error(f"there is no group {name!r}")
+    if len(host_rows.CPUS) < 2:
+        parser.error("the baselines need two processors")
+
+    results: list[Result] = []
+    for name in options.groups or groups:
+        if name == "vm" and options.no_vm:
+            continue
+        print(f"measuring {name}", file=sys.stderr, flush=True)
+        with redirect_stdout(StringIO()):  # the harness prints each daemon's log
+            results += groups[name]()
+    if options.json:
+        print(json.dumps({"results": [result.to_json() for result in results]}))
+    else:
+        print(table(results))
+
+
+if __name__ == "__main__":
+    main()

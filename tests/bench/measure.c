@@ -1,0 +1,35 @@
+/* One measure a run, for bench.py. */
+#include "proto/macros.h"
+#include "tests/bench/measures.h"
+
+#include <err.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    void (*run)(uint64_t first, uint64_t second);
+} measures[] = {
+    {"socket-echo", measure_socket_echo},
+    {"shared-echo", measure_shared_echo},
+    {"memcpy", measure_memcpy},
+    {"requests", measure_requests},
+    {"pipelined-requests", measure_pipelined_requests},
+    {"writes", measure_writes},
+    {"crowd", hold_crowd},
+    {"cascade", measure_cascade},
+    {"bystander", measure_bystander},
+    {"registration", load_registration},
+};
+
+int main(int count, char **arguments)
+{
+    for (size_t i = 0; count > 1 && i < ARRAY_SIZE(measures); i++) {
+        if (strcmp(arguments[1], measures[i].name) == 0) {
+            measures[i].run(count > 2 ? strtoull(arguments[2], NULL, 0) : 0,
+                            count > 3 ? strtoull(arguments[3], NULL, 0) : 0);
+            return 0;
+        }
+    }
+    errx(2, "usage: bench-measure MEASURE [NUMBER [NUMBER]]");
+}
