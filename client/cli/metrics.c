@@ -1,6 +1,7 @@
 /* The Prometheus text format, version 0.0.4. It wants each metric's samples in one block. */
 #include "client/cli/output.h"
 #include "client/cli/session.h"
+#include "proto/handle.h"
 #include "proto/macros.h"
 #include "proto/names.h"
 
@@ -84,11 +85,18 @@ static void print_object_counts(const Verbsd__Account *account)
 {
     for (size_t i = 0; i < account->n_devices; i++) {
         const Verbsd__DeviceUse *use = account->devices[i];
+        uint64_t counts[KIND_COUNT] = {0};
 
-        for (size_t k = 0; k < use->n_objects; k++) {
+        for (size_t k = 0; k < use->n_objects; k++)
+            if ((unsigned)use->objects[k]->kind < KIND_COUNT)
+                counts[use->objects[k]->kind] = use->objects[k]->count;
+        /* Zeroes too, or a graph would stop at its last value. A buffer is on no device. */
+        for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++) {
+            if (kind == KIND_BUFFER)
+                continue;
             print_device_sample_start("objects", account, use);
-            print_label(',', "kind", kind_name(use->objects[k]->kind));
-            print_value(use->objects[k], offsetof(Verbsd__KindCount, count));
+            print_label(',', "kind", kind_name(kind));
+            print_value(&counts[kind], 0);
         }
     }
 }

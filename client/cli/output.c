@@ -8,6 +8,9 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#define NARROWEST_FOLD 20
 
 struct word word_of(const char *format, ...)
 {
@@ -78,6 +81,8 @@ struct libscols_table *table_new(const struct column *columns)
 
     /* The cells are escaped already, and it would escape their backslashes again. */
     scols_table_enable_noencoding(table, 1);
+    /* Left to itself it drops the columns that a terminal has no room for. */
+    scols_table_set_termforce(table, SCOLS_TERMFORCE_NEVER);
     for (; columns->title; columns++)
         allocated(scols_table_new_column(table, columns->title, 0, columns->flags));
     return table;
@@ -94,8 +99,58 @@ struct libscols_line *table_add(struct libscols_table *table, struct libscols_li
     return line;
 }
 
+/* Turns spaces into newlines, so that no line is longer than `width` unless one word is. */
+static void fold(char *text, size_t width)
+{
+    char *line = text, *space = NULL;
+
+    for (; *text; text++) {
+        if (*text == ' ')
+            space = text;
+        if (space && (size_t)(text - line) >= width) {
+            *space = '\n';
+            line = space + 1;
+            space = NULL;
+        }
+    }
+}
+
+/* libsmartcols would cut inside words, which garbles keys and addresses. */
+static void fold_last_column(struct libscols_table *table)
+{
+    size_t last = scols_table_get_ncols(table) - 1, screen = scols_table_get_termwidth(table);
+    struct libscols_column *column = scols_table_get_column(table, last);
+    const char *title = scols_cell_get_data(scols_column_get_header(column)), *place;
+    struct libscols_iter *rows;
+    struct libscols_line *row;
+    char *draft = NULL;
+    size_t indent;
+
+    if (!scols_column_is_wrap(column))
+        return;
+    /* The header of a first draft shows how much room the other columns take. */
+    scols_print_table_to_string(table, &draft);
+    place = strstr(allocated(draft), title);
+    indent = place ? (size_t)(place - draft) : screen;
+    free(draft);
+    if (indent + NARROWEST_FOLD > screen)
+        return;
+
+    scols_column_set_wrapfunc(column, scols_wrapnl_chunksize, scols_wrapnl_nextchunk, NULL);
+    rows = allocated(scols_new_iter(SCOLS_ITER_FORWARD));
+    while (scols_table_next_line(table, rows, &row) == 0) {
+        char *text = allocated(strdup(scols_cell_get_data(scols_line_get_cell(row, last)) ?: ""));
+
+        fold(text, screen - indent);
+        scols_line_refer_data(row, last, text);
+    }
+    scols_free_iter(rows);
+}
+
 void table_finish(struct libscols_table *table)
 {
+    if (!scols_table_is_empty(table) && isatty(STDOUT_FILENO))
+        fold_last_column(table);
     if (!scols_table_is_empty(table) && scols_print_table(table) < 0)
         exit(fail("cannot print the table"));
     scols_unref_table(table);

@@ -26,7 +26,7 @@ void print_inert(FILE *stream, const char *text);
 
 struct column {
     const char *title;
-    int flags; /* SCOLS_FL_* */
+    int flags; /* SCOLS_FL_*; only the last may have SCOLS_FL_WRAP */
 };
 
 /* `columns` ends with an empty one. */
