@@ -204,8 +204,9 @@ class Connection:
                 return items
 
     def usage(self) -> dict[str, Any]:
-        """Usage by resource name, when one account is in sight."""
-        (account,) = self.listing("accounts")
+        """Usage by resource name, of the one account in sight, or else of the one user."""
+        accounts = self.listing("accounts")
+        (account,) = (entry for entry in accounts if len(accounts) == 1 or not entry.tenant)
         return {entry.name: entry for entry in account.usage}
 
     def _read(self, size: int) -> bytes:

@@ -1,0 +1,66 @@
+"""The command line, and life without a daemon."""
+
+import os
+import re
+
+import pytest
+
+from harness import build_path, run
+
+COMMANDS = ["devices", "tree", "status", "watch", "metrics", "kick", "selftest"]
+
+
+def verbsctl(*arguments, **options):
+    return run([build_path("client/cli/verbsctl"), *arguments], check=False, **options)
+
+
+def test_help_lists_every_command_and_each_has_its_own():
+    overview = verbsctl("--help")
+    assert overview.returncode == 0
+    for command in COMMANDS:
+        assert f"\n  {command} " in overview.stdout
+        assert verbsctl(command, "--help").stdout.startswith(f"Usage: verbsctl {command} ")
+
+
+def test_version():
+    assert re.fullmatch(r"verbsctl \d+\.\d+\.\d+\n", verbsctl("--version").stdout)
+
+
+@pytest.mark.parametrize("line, cause", [
+    ("", "command is missing"),
+    ("frobnicate", "'frobnicate'"),
+    ("tree --bogus", "'--bogus'"),
+    ("tree -xy", "'-x'"),
+    ("metrics --json", "'--json'"),
+    ("status extra", "'extra'"),
+    ("tree --pid", "--pid needs a value"),
+    ("tree --pid 0", "'0'"),
+    ("tree --pid -1", "'-1'"),
+    ("tree --pid 4294967297", "'4294967297'"),
+    ("tree --user no-such-user", "'no-such-user'"),
+    ("kick", "either"),
+    ("kick 1 --pid 1", "either"),
+    ("kick 1 2x", "'2x'"),
+])
+def test_a_bad_command_line_is_named(line, cause):
+    result = verbsctl(*line.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_without_a_daemon_it_says_which_socket_it_tried(command):
+    result = verbsctl(command, *["1"] * (command == "kick"))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert os.environ["VERBSD_SOCKET"] in result.stderr
+
+
+def test_the_socket_option_beats_the_environment_in_either_place(daemon):
+    assert verbsctl("--socket", daemon.socket, "status").returncode == 0
+    assert verbsctl("status", f"--socket={daemon.socket}").returncode == 0
+
+
+def test_output_that_cannot_be_written_is_a_failure(daemon):
+    with open("/dev/full", "w") as full:
+        result = verbsctl("metrics", stdout=full, env=daemon.env)
+    assert result.returncode == 1 and "cannot write" in result.stderr
