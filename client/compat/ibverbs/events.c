@@ -17,9 +17,10 @@ int events_make_blocking(int fd)
  */
 static int wait_for_event(int fd)
 {
-    char byte;
+    /* ASan leaves the stack poisoned when a thread is cancelled, so waits have no buffer there. */
+    static char ignored;
 
-    return recv(fd, &byte, 1, MSG_PEEK) < 0 && errno != ECONNRESET ? -errno : 0;
+    return recv(fd, &ignored, 1, MSG_PEEK) < 0 && errno != ECONNRESET ? -errno : 0;
 }
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
@@ -136,23 +137,35 @@ static bool translate_event(struct context *context, const struct verbsd_async_e
     return true;
 }
 
+/* Gives -EAGAIN if there is none for the program. Not inlined, to keep `got` off the waiter's
+ * stack. */
+static __attribute__((noinline)) int read_async_event(struct context *context,
+                                                      struct ibv_async_event *event)
+{
+    struct verbsd_async_event got = {.size = sizeof(got)};
+    int result = verbsd_get_async_event(context->connection->verbsd, context->handle, 0, &got);
+
+    /* To a program, losing the daemon is losing the device. */
+    if (result == -ENOTCONN)
+        got = (struct verbsd_async_event){.type = IBV_EVENT_DEVICE_FATAL};
+    else if (result < 0)
+        return result == -ENODEV ? -EIO : result;
+    if (translate_event(context, &got, event))
+        return 0;
+    return result < 0 ? result : -EAGAIN;
+}
+
 static int next_async_event(struct context *context, struct ibv_async_event *event)
 {
-    for (;;) {
-        struct verbsd_async_event got = {.size = sizeof(got)};
-        int result = wait_for_event(context->handle.async_fd);
+    int result;
 
+    do {
+        result = wait_for_event(context->handle.async_fd);
         if (result < 0)
             return result;
-        result = verbsd_get_async_event(context->connection->verbsd, context->handle, 0, &got);
-        /* To a program, losing the daemon is losing the device. */
-        if (result == -ENOTCONN)
-            got = (struct verbsd_async_event){.type = IBV_EVENT_DEVICE_FATAL};
-        if ((result >= 0 || result == -ENOTCONN) && translate_event(context, &got, event))
-            return 0;
-        if (result < 0 && result != -EAGAIN)
-            return result == -ENODEV ? -EIO : result;
-    }
+        result = read_async_event(context, event);
+    } while (result == -EAGAIN);
+    return result;
 }
 
 static void put_context(void *context)
