@@ -1,0 +1,37 @@
+"""rdma-core's own tests. docs/drop-in.md says why the others do not pass."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from compat_tools import GID_INDEX, verbsctl_run
+from harness import run
+
+HERE = Path(__file__).parent
+KNOWN_FAILURES = {
+    "test_mr.MRTest.test_mr_rereg_access",
+    "test_shared_pd.SharedPDTestCase.test_imported_rc_ex_rdma_write",
+}
+
+
+def must_pass(device):
+    rows = [line.split() for line in (HERE / "pyverbs-passing.txt").read_text().splitlines()]
+    return [name for name, *only in rows if name != "#" and only in ([], [device])]
+
+
+@pytest.mark.timeout(400)
+def test_pyverbs(daemon, device, tmp_path):
+    expected = must_pass(device)
+    # On soft0 the whole suite runs, to show that nothing crashes or hangs.
+    selection = [] if device == "soft0" else expected
+    runner = [sys.executable, HERE / "pyverbs_runner.py", tmp_path, device, GID_INDEX]
+    run([*verbsctl_run(), *runner, *selection], env=daemon.env, timeout=360)
+    results = json.loads((tmp_path / "results.json").read_text())
+
+    surprises = {name: results.get(name, ["missing", ""]) for name in expected}
+    surprises |= {name: result for name, result in results.items()
+                  if result[0] == "failed" and name not in KNOWN_FAILURES}
+    report = "\n".join(f"{name} {outcome}: {details}"
+                       for name, (outcome, details) in surprises.items() if outcome != "passed")
+    assert not report, report
