@@ -286,7 +286,7 @@ static void a_batch_is_posted_whole_or_not_at_all(void **state)
 static void sizes_are_rounded_up_and_reported(void **state)
 {
     struct ibv_qp_init_attr init = {
-        .send_cq = pair.cq, .recv_cq = pair.cq, .cap = {5, 3}, .qp_type = IBV_QPT_RC};
+        .send_cq = pair.cq, .recv_cq = pair.cq, .cap = {5, 3, 0, 0, 0}, .qp_type = IBV_QPT_RC};
     const struct ibv_qp_cap granted = {8, 4, 4, 1, 64};
     struct ibv_qp *qp = ibv_create_qp(pair.pd, &init);
     struct ibv_qp_attr attr;
@@ -302,8 +302,10 @@ static void sizes_are_rounded_up_and_reported(void **state)
 
 static void failures_keep_their_conventions(void **state)
 {
-    struct ibv_qp_init_attr raw = {
-        .send_cq = pair.cq, .recv_cq = pair.cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RAW_PACKET};
+    struct ibv_qp_init_attr raw = {.send_cq = pair.cq,
+                                   .recv_cq = pair.cq,
+                                   .cap = {1, 1, 1, 1, 0},
+                                   .qp_type = IBV_QPT_RAW_PACKET};
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT};
     void *unreadable = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct ibv_port_attr port;

@@ -93,7 +93,7 @@ for _ in range(2):
 def test_vendor_libraries_load_and_disown_its_devices(daemon, system):
     output = python_on_dropin(daemon, f"""
 from ctypes import *
-rdmacm, efa, mlx5 = (CDLL("{system.parent}/lib%s.so.1" % name) for name in ("rdmacm", "efa", "mlx5"))
+cm, efa, mlx5 = (CDLL("{system.parent}/lib%s.so.1" % name) for name in ("rdmacm", "efa", "mlx5"))
 verbs = CDLL("libibverbs.so.1")
 verbs.ibv_get_device_list.restype = POINTER(c_void_p)
 verbs.ibv_open_device.restype = c_void_p

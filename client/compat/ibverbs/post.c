@@ -79,7 +79,7 @@ static int post_send(struct ibv_qp *ibv, struct ibv_send_wr *request, struct ibv
         }
         result = verbsd_post_send(qp->verbsd, (verbsd_qp){qp->id, ibv->qp_num}, chunk, &refused);
         if (result < 0) {
-            for (const struct verbsd_send_wr *posted = chunk; posted < refused; posted++)
+            for (const struct verbsd_send_wr *posted = chunk; first && posted < refused; posted++)
                 first = first->next;
             if (bad)
                 *bad = first;
