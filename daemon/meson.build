@@ -5,6 +5,7 @@ subdir('device')
 subdir('core')
 subdir('datapath')
 subdir('verbs')
+subdir('cm')
 subdir('server')
 
 daemon_sources = files('main.c', 'options.c', 'reload.c', 'service.c')

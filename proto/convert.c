@@ -1,5 +1,7 @@
 #include "proto/convert.h"
 
+#include "proto/fields.h"
+
 #include <endian.h>
 #include <stdio.h>
 #include <string.h>
@@ -30,20 +32,6 @@
     F(sq_draining) F(max_rd_atomic) F(max_dest_rd_atomic) F(min_rnr_timer) F(port_num) F(timeout) \
     F(retry_cnt) F(rnr_retry) F(alt_port_num) F(alt_timeout) F(rate_limit)
 /* clang-format on */
-
-#define COPY(field) destination->field = (__typeof__(destination->field))source->field;
-#define COPY_AND_CHECK(field)                                                                      \
-    COPY(field)                                                                                    \
-    misfit = destination->field == source->field ? misfit : #field;
-
-#define FOR_FIELDS(FIELDS, STEP, to, from)                                                         \
-    do {                                                                                           \
-        __typeof__(*(to)) *destination = (to);                                                     \
-        __typeof__(*(from)) *source = (from);                                                      \
-        if (source) {                                                                              \
-            FIELDS(STEP)                                                                           \
-        }                                                                                          \
-    } while (0)
 
 ProtobufCBinaryData gid_to_bytes(const union ibv_gid *gid)
 {

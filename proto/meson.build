@@ -12,7 +12,7 @@ protocol_sources = custom_target(
 
 proto_lib = static_library(
   'proto',
-  files('convert.c', 'frame.c', 'names.c', 'ring.c', 'work.c'),
+  files('cm.c', 'convert.c', 'frame.c', 'names.c', 'ring.c', 'work.c'),
   protocol_sources,
   include_directories: top_include,
   dependencies: [protobuf_c, ibverbs_headers],

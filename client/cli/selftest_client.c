@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
+#include <verbsd_cm.h>
 
 /* Shorter than the parent's wait, so that the report can say what was late. */
 #define TIMEOUT_MS 20000
@@ -34,6 +35,8 @@ struct client {
     verbsd_xrcd xrcd;
     verbsd_ah ah;
     verbsd_srq srq;
+    verbsd_cm_channel cm_channel;
+    verbsd_cm_id cm_id;
     struct memory *memory;
     struct selftest_card peer;
     struct selftest_report report;
@@ -159,7 +162,10 @@ static bool create_the_rest(struct client *client)
     verbsd_pd pd = client->pd;
     struct ibv_qp_attr qp_attr;
 
-    return done_unless_lacking(client, KIND_MW,
+    return done(client, verbsd_cm_create_channel(connection, &client->cm_channel)) &&
+           done(client,
+                verbsd_cm_create_id(connection, client->cm_channel, RDMA_PS_TCP, &client->cm_id)) &&
+           done_unless_lacking(client, KIND_MW,
                                verbsd_alloc_mw(connection, pd, IBV_MW_TYPE_2, &client->mw)) &&
            done_unless_lacking(
                client, KIND_XRCD,
@@ -227,6 +233,8 @@ static void fill_card(const struct client *client, struct selftest_card *card)
     card->handles[KIND_AH] = client->ah.id;
     card->handles[KIND_SRQ] = client->srq.id;
     card->handles[KIND_QP] = client->qp.id;
+    card->handles[KIND_CM_CHANNEL] = client->cm_channel.id;
+    card->handles[KIND_CM_ID] = client->cm_id.id;
 }
 
 void selftest_client_serve(int parent, const char *socket_path, const char *device)

@@ -1,1 +1,3 @@
-executable('two_processes', 'two_processes.c', dependencies: libverbsd)
+foreach name : ['echo_client', 'echo_server', 'two_processes']
+  executable(name, name + '.c', dependencies: libverbsd)
+endforeach

@@ -55,7 +55,8 @@ int verbsd_listen(struct verbsd *connection, const char *host, uint16_t port,
 /*
  * These return with the QP in RTS, with all remote access. Sends wait for the peer's receives
  * however long that takes, so those may be posted afterwards. `attr` may be NULL. Running out of
- * time gives -ETIMEDOUT, and a port with no listener -ECONNREFUSED.
+ * time gives -ETIMEDOUT, a port with no listener -ECONNREFUSED, and a caller that leaves midway
+ * -ECONNABORTED.
  */
 int verbsd_accept(struct verbsd *connection, const struct verbsd_endpoint *listener,
                   const struct verbsd_endpoint_attr *attr, struct verbsd_endpoint *endpoint);

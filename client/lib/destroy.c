@@ -1,4 +1,5 @@
 /* Destroying objects, and following the daemon's cascade in the mirror. */
+#include "client/lib/cm_events.h"
 #include "client/lib/events.h"
 #include "client/lib/purge.h"
 
@@ -174,7 +175,12 @@ static int destroy(struct verbsd *connection, uint64_t id, unsigned flags,
 int verbsd_destroy(struct verbsd *connection, uint64_t id, unsigned flags,
                    struct verbsd_destroyed *destroyed)
 {
-    return destroy(connection, id, flags, destroyed, NULL);
+    uint64_t channel = cm_channel_of(connection, id);
+    int result = destroy(connection, id, flags, destroyed, NULL);
+
+    if (result > 0)
+        cm_channel_refresh(connection, channel);
+    return result;
 }
 
 int verbsd_submit_destroy(struct verbsd *connection, uint64_t id, unsigned flags, void *tag)

@@ -123,28 +123,36 @@ static void drop_unnoticed_window(struct verbsd *connection, uint64_t new_id)
     }
 }
 
+bool object_enter(struct verbsd *connection, struct call *call, uint64_t id)
+{
+    struct object *object = call->object;
+
+    call->object = NULL;
+    object->id = id;
+    drop_unnoticed_window(connection, id);
+    if (!table_insert(&connection->table, object)) {
+        call->result = -ENOMEM;
+        call->reason = "out of memory";
+        call_discard(connection, id, object);
+        return false;
+    }
+    for (uint32_t index = 0; index < object->use_count; index++)
+        object_link(connection, &object->uses[index]);
+    return true;
+}
+
 static void finish_create(struct verbsd *connection, struct call *call)
 {
     struct object *object = call->object;
 
     if (call->result)
         return;
-    call->object = NULL;
-    object->id = call->reply->created->handle;
     if (object->kind == KIND_CONTEXT)
-        object->context_id = object->id;
+        object->context_id = call->reply->created->handle;
     if (object->kind == KIND_QP)
         object->queues->qp.number = call->reply->created->number;
-    drop_unnoticed_window(connection, object->id);
-    if (!table_insert(&connection->table, object)) {
-        call->result = -ENOMEM;
-        call->reason = "out of memory";
-        call_discard(connection, object->id, object);
-        return;
-    }
-    for (uint32_t index = 0; index < object->use_count; index++)
-        object_link(connection, &object->uses[index]);
-    make_public_handle(call, object, call->reply->created);
+    if (object_enter(connection, call, call->reply->created->handle))
+        make_public_handle(call, object, call->reply->created);
 }
 
 int object_create(struct verbsd *connection, struct call *call, Verbsd__Request *request,

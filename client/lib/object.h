@@ -89,6 +89,8 @@ int object_create(struct verbsd *connection, struct call *call, Verbsd__Request 
 int object_create_under(struct verbsd *connection, enum kind kind, uint64_t owner,
                         Verbsd__Request *request, void *handle,
                         const struct submission *submission);
+/* In a `finish`: takes `call->object` into the graph as `id`, or else fails the call. */
+bool object_enter(struct verbsd *connection, struct call *call, uint64_t id);
 /* Puts a use in the graph, if what it names is there. Needs the lock. */
 void object_link(struct verbsd *connection, struct use *use);
 /* Takes an object without dependants out of the graph and the table. Needs the lock. */

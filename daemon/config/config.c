@@ -170,6 +170,7 @@ static const enum key fabric_keys[] = {
     [FABRIC_GID_INDEX] = KEY_GID_INDEXES,
     [FABRIC_PKEY] = KEY_PKEYS,
     [FABRIC_TRAFFIC_CLASS] = KEY_TRAFFIC_CLASSES,
+    [FABRIC_PORT] = KEY_PORTS,
 };
 
 /* A tenant that a reload removed is allowed nothing. */
@@ -188,4 +189,42 @@ bool config_allows(const struct config *config, const struct identity *who, enum
 
     return !config_restricts(config, who, field) ||
            (tenant && lists_number(&tenant->values[fabric_keys[field]], value));
+}
+
+const char *config_tenant_address(const struct config *config, const struct identity *who,
+                                  size_t index)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+
+    if (!tenant || index >= tenant->values[KEY_ADDRESSES].count)
+        return NULL;
+    return tenant->values[KEY_ADDRESSES].at[index].text;
+}
+
+static uint32_t count_from(const struct item *range, unsigned lowest)
+{
+    return range->last < lowest ? 0 : range->last - MAX(range->first, lowest) + 1;
+}
+
+size_t config_pick_ports(const struct config *config, const struct identity *who, unsigned lowest,
+                         uint64_t seed, uint16_t *ports, size_t capacity)
+{
+    const struct section *tenant = find(config, SECTION_TENANT, who->tenant);
+    const struct items *ranges = tenant ? &tenant->values[KEY_PORTS] : &(struct items){0};
+    size_t total = 0, count = 0, skip;
+
+    for (size_t i = 0; i < ranges->count; i++)
+        total += count_from(&ranges->at[i], lowest);
+    if (!total)
+        return 0;
+    skip = seed % total;
+    capacity = MIN(capacity, total);
+    for (size_t i = 0; count < capacity; i = (i + 1) % ranges->count) {
+        size_t left = count_from(&ranges->at[i], lowest), skipped = MIN(skip, left);
+
+        skip -= skipped;
+        for (left -= skipped; left > 0 && count < capacity; left--)
+            ports[count++] = ranges->at[i].last + 1 - left;
+    }
+    return count;
 }

@@ -34,6 +34,7 @@ enum fabric_field {
     FABRIC_GID_INDEX,
     FABRIC_PKEY,
     FABRIC_TRAFFIC_CLASS,
+    FABRIC_PORT, /* of the connection manager */
 };
 
 /*
@@ -74,3 +75,12 @@ bool config_restricts(const struct config *config, const struct identity *who,
                       enum fabric_field field);
 bool config_allows(const struct config *config, const struct identity *who, enum fabric_field field,
                    unsigned value);
+/* One of the IP addresses that `who` is held to, as text; NULL past the last. */
+const char *config_tenant_address(const struct config *config, const struct identity *who,
+                                  size_t index);
+/*
+ * Fills `ports` with up to `capacity` of those that `who` is held to, none below `lowest`, and
+ * returns how many. `seed` picks where in the list they begin.
+ */
+size_t config_pick_ports(const struct config *config, const struct identity *who, unsigned lowest,
+                         uint64_t seed, uint16_t *ports, size_t capacity);

@@ -3,6 +3,7 @@
 #include "daemon/config/value.h"
 #include "proto/macros.h"
 
+#include <arpa/inet.h>
 #include <grp.h>
 #include <pwd.h>
 #include <stdlib.h>
@@ -165,6 +166,16 @@ static int parse_16_bit_range(char *word, struct item *item, struct error *error
     return parse_range(word, UINT16_MAX, item, error);
 }
 
+static int parse_address(char *word, struct item *item, struct error *error)
+{
+    struct in6_addr address = {0};
+
+    if (inet_pton(strchr(word, ':') ? AF_INET6 : AF_INET, word, &address) != 1 ||
+        IN6_IS_ADDR_UNSPECIFIED(&address))
+        return refuse(error, EINVAL, "'%s' is not the IPv4 or IPv6 address of an interface", word);
+    return set_item(item, word, 0, 0);
+}
+
 #define IN(kind) (1U << SECTION_##kind)
 
 const struct key_type key_types[KEY_COUNT] = {
@@ -177,6 +188,8 @@ const struct key_type key_types[KEY_COUNT] = {
     [KEY_GID_INDEXES] = {"gid_indexes", IN(TENANT), true, parse_8_bit_range},
     [KEY_PKEYS] = {"pkeys", IN(TENANT), true, parse_16_bit_range},
     [KEY_TRAFFIC_CLASSES] = {"traffic_classes", IN(TENANT), true, parse_8_bit_range},
+    [KEY_ADDRESSES] = {"addresses", IN(TENANT), true, parse_address},
+    [KEY_PORTS] = {"ports", IN(TENANT), true, parse_16_bit_range},
 };
 
 const struct section_type section_types[SECTION_KIND_COUNT] = {

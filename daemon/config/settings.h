@@ -34,6 +34,8 @@ enum key {
     KEY_GID_INDEXES,
     KEY_PKEYS,
     KEY_TRAFFIC_CLASSES,
+    KEY_ADDRESSES,
+    KEY_PORTS,
     KEY_COUNT,
 };
 

@@ -87,13 +87,20 @@ static void on_turn(struct task *task)
     resume(container_of(task, struct cascade, task), 0);
 }
 
+static bool destroy_blocks(const struct object *object)
+{
+    if (object->class->destroy_blocks)
+        return object->class->destroy_blocks(object);
+    return object->class->destroy_is_slow && object->context->device->blocks;
+}
+
 static int destroy_one(struct cascade *cascade, struct object *object)
 {
     cascade->current = object;
     if (object->class->stop)
         object->class->stop(object);
     object->visible = false;
-    if (object->class->destroy_is_slow && object->context->device->blocks) {
+    if (destroy_blocks(object)) {
         crew_submit(&object->client->account->crew, &cascade->job);
         return PENDING;
     }

@@ -14,6 +14,7 @@ struct client {
     struct list link;
     uint64_t id, session;
     pid_t pid;
+    bool shares_network;      /* it connected from the daemon's network namespace */
     struct identity identity; /* its groups are the client's, its tenant the account's */
     char command[CLIENT_COMMAND_BYTES * 4 + 1]; /* escaped */
     struct account *account;

@@ -1,11 +1,13 @@
 #include "daemon/core/hotplug.h"
 
 #include "daemon/core/devices.h"
+#include "daemon/device/cm.h"
 
 #define DEVICE_NODES "/dev/infiniband"
 
 static struct list followed = LIST_INITIALIZER(followed);
 static uint64_t last_serial;
+static bool follows_rdmacm; /* which never lets go of a device by itself */
 static uv_fs_event_t monitor;
 static struct crew crew;
 
@@ -35,6 +37,7 @@ static void run_scan(struct job *job)
     struct error unused;
 
     scan.result = device_list_scan(&scan.devices, &unused);
+    rdmacm_release_removed_devices();
 }
 
 static void on_scanned(struct job *job)
@@ -52,7 +55,7 @@ static void on_scanned(struct job *job)
 static void start_scan(void)
 {
     scan.outdated = scan.running;
-    if (scan.running || list_is_empty(&followed))
+    if (scan.running || (list_is_empty(&followed) && !follows_rdmacm))
         return;
     scan.running = true;
     scan.last_serial = last_serial;
@@ -66,9 +69,9 @@ static void on_change(uv_fs_event_t *handle, const char *name, int events, int s
         start_scan();
 }
 
-void hotplug_follow(struct context *context)
+static void start_monitor(void)
 {
-    if (!last_serial) {
+    if (!last_serial && !follows_rdmacm) {
         crew_init(&crew);
         uv_fs_event_init(uv_default_loop(), &monitor);
     }
@@ -77,6 +80,17 @@ void hotplug_follow(struct context *context)
         uv_fs_event_stop(&monitor);
     if (!uv_is_active((uv_handle_t *)&monitor))
         uv_fs_event_start(&monitor, on_change, DEVICE_NODES, 0);
+}
+
+void hotplug_follow_rdmacm(void)
+{
+    start_monitor();
+    follows_rdmacm = true;
+}
+
+void hotplug_follow(struct context *context)
+{
+    start_monitor();
     context->host_serial = ++last_serial;
     list_append(&followed, &context->host_link);
 }

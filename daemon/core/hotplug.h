@@ -8,3 +8,5 @@
 
 /* For a context on a host device, before it is opened. Remove its `host_link` when it goes. */
 void hotplug_follow(struct context *context);
+/* Before librdmacm is used. */
+void hotplug_follow_rdmacm(void);

@@ -70,6 +70,11 @@ void object_publish(struct object *object)
     activity_created(object);
 }
 
+void object_move(struct object *object, struct object *owner)
+{
+    edge_connect(&object->owner, object, owner);
+}
+
 void object_unlink(struct object *object)
 {
     edge_connect(&object->owner, object, NULL);

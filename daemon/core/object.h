@@ -27,6 +27,8 @@ struct object_class {
     size_t size; /* of the struct that begins with the struct object */
     enum destroy_order order;
     bool destroy_is_slow; /* destroy() runs on a worker if the device blocks */
+    /* Optional. The same, for an object that has no context to tell by. */
+    bool (*destroy_blocks)(const struct object *object);
 
     /* Each is optional. Before destroy(), on the loop. */
     void (*stop)(struct object *object);
@@ -69,6 +71,8 @@ int object_new(const struct object_class *class, struct object *owner, void *res
 void object_publish(struct object *object);
 /* For an object that is no longer on its device, and has no dependants. */
 void object_free(struct object *object);
+/* Gives it another owner, of the same context. */
+void object_move(struct object *object, struct object *owner);
 /* Cuts its edges to others, so that they can go before it. */
 void object_unlink(struct object *object);
 

@@ -1,2 +1,3 @@
 subdir('soft')
 subdir('ibverbs')
+subdir('cm')

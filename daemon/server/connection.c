@@ -303,6 +303,7 @@ void connection_open(int fd, const char *tenant)
     }
     client = &connection->client;
     client->identity.tenant = tenant;
+    client->shares_network = peer_shares_network(fd);
     if (peer_identify(fd, &client->identity, &client->pid) == 0)
         client->account = account_get(&client->identity);
     if (client->account)

@@ -1,5 +1,6 @@
 #include "daemon/server/dispatch.h"
 
+#include "daemon/cm/cm.h"
 #include "daemon/server/inspect.h"
 #include "daemon/verbs/verbs.h"
 
@@ -42,6 +43,23 @@
     X(POST_RECV, post_recv, false) \
     X(ATTACH_WAKE_PAGE, attach_wake_page, true) \
     X(KICK_QUEUE, kick_queue, false) \
+    X(CM_CREATE_CHANNEL, cm_create_channel, true) \
+    X(CM_GET_EVENT, cm_get_event, false) \
+    X(CM_CREATE_ID, cm_create_id, false) \
+    X(CM_MIGRATE, cm_migrate, false) \
+    X(CM_SET_OPTION, cm_set_option, false) \
+    X(CM_QUERY, cm_query, false) \
+    X(CM_BIND, cm_bind, false) \
+    X(CM_LISTEN, cm_listen, false) \
+    X(CM_RESOLVE_ADDR, cm_resolve_addr, false) \
+    X(CM_RESOLVE_ROUTE, cm_resolve_route, false) \
+    X(CM_INIT_QP_ATTR, cm_init_qp_attr, false) \
+    X(CM_CONNECT, cm_connect, false) \
+    X(CM_ACCEPT, cm_accept, false) \
+    X(CM_REJECT, cm_reject, false) \
+    X(CM_ESTABLISH, cm_establish, false) \
+    X(CM_NOTIFY, cm_notify, false) \
+    X(CM_DISCONNECT, cm_disconnect, false) \
     X(GET_STATUS, get_status, false) \
     X(LIST_ACCOUNTS, list_accounts, false) \
     X(LIST_CLIENTS, list_clients, false) \

@@ -10,6 +10,6 @@ server_lib = static_library(
     'socket_file.c',
     'wire.c',
   ),
-  dependencies: verbs,
+  dependencies: cm,
 )
-server = declare_dependency(link_with: server_lib, dependencies: verbs)
+server = declare_dependency(link_with: server_lib, dependencies: cm)

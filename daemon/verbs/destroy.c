@@ -40,7 +40,8 @@ int serve_destroy(struct call *call, const Verbsd__Destroy *request)
 
     if (result < 0)
         return result == -ESTALE ? reply_destroyed(call, nothing, 0) : result;
-    if (!request->no_cascade)
+    /* The dependants of an id are requests that the client has not heard of. */
+    if (!request->no_cascade || object->class->kind == KIND_CM_ID)
         return finish(call, cascade_start(&call->cascade, object, false, on_cascade_done));
 
     /* Only the device knows for sure whether a window is still bound to an MR. */
