@@ -104,6 +104,23 @@ static void tell_left_behind(const Verbsd__Activity *activity)
         tell(activity, "left undestroyed:", text);
 }
 
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static void tell_refusal(const Verbsd__Activity *activity)
+{
+    const char *text = activity->text;
+
+    /* ibv_close_device() goes on to destroy the children. */
+    if (starts_with(text, "destroy: context "))
+        tell(activity, "closed a device early:", text + strlen("destroy: "));
+    /* Programs find the GIDs by trying every entry of the table. */
+    else if (!starts_with(text, "query_gid:"))
+        tell(activity, "refused", text);
+}
+
 static void take_activity(struct run_watch *watch, const Verbsd__Activity *activity)
 {
     if (activity->type == TYPE(OPEN) || activity->type == TYPE(LOST))
@@ -125,9 +142,7 @@ static void take_activity(struct run_watch *watch, const Verbsd__Activity *activ
         tell(activity, "failed:", activity->text);
         break;
     case TYPE(REFUSAL):
-        /* Programs find the GIDs by trying every entry of the table. */
-        if (strncmp(activity->text, "query_gid:", strlen("query_gid:")) != 0)
-            tell(activity, "refused", activity->text);
+        tell_refusal(activity);
         break;
     default:
         break;

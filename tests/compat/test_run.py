@@ -168,9 +168,10 @@ def run_careless(daemon, *options):
 
 def test_explain_gives_failures_refusals_and_leftovers(daemon, device):
     daemon.env["VERBSD_TEST_DEVICE"] = device
-    failure, refusal, left = run_careless(daemon, "--explain").stderr.splitlines()
+    failure, refusal, closed, left = run_careless(daemon, "--explain").stderr.splitlines()
     assert re.match(r"verbsctl: careless\[\d+\]: failed: .*lkey 0xbad", failure)
     assert re.match(r"verbsctl: careless\[\d+\]: refused destroy: .*PD", refusal)
+    assert re.search(r"closed a device early: .* by PD", closed)
     assert left.endswith("left undestroyed: 1 context, 1 PD, 1 MR, "
                          "1 completion channel, 1 CQ, 2 QPs")
 
