@@ -1,6 +1,7 @@
 """Fixtures for every suite. docs/development.md explains how to write a test."""
 
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,9 @@ from harness import SANITIZER_OPTIONS, Daemon  # noqa: E402
 
 
 def pytest_configure(config):
+    # Unwind as on Ctrl-C, so that no daemon or virtual machine outlives the run.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
     os.environ.update(SANITIZER_OPTIONS)
     # A test must never reach a daemon that it did not start, nor the caller's service manager.
     os.environ["VERBSD_SOCKET"] = "/nonexistent/verbsd.sock"
