@@ -177,7 +177,7 @@ def test_tenants_of_equal_uid_cannot_see_or_starve_each_other(service):
         red.alloc_pd(handle=context)
         with refused(errno.EDQUOT, "pds"):
             red.alloc_pd(handle=context)
-        assert blue.status().objects == 0
+        assert blue.get_status().objects == 0
         blue.alloc_pd(handle=open_rxe(blue))
 
         assert red.id not in [client.id for client in blue.listing("clients")]
