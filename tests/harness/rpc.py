@@ -20,6 +20,7 @@ def _compile_protocol() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         run(["protoc", f"--proto_path={ROOT / 'proto'}", f"--python_out={folder}", "verbsd.proto"])
         spec = importlib.util.spec_from_file_location("verbsd_pb2", f"{folder}/verbsd_pb2.py")
+        assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     return module
