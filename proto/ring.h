@@ -48,7 +48,9 @@ struct ring_wake_page {
     _Atomic uint32_t watched;
     /* Hints, as processor number + 1, by which two sides on one processor know to make way. */
     _Atomic uint32_t daemon_cpu;
-    uint8_t reserved_0[120];
+    /* A hint that another client posts from the same processor, and may be waiting for it. */
+    _Atomic uint32_t takes_turns;
+    uint8_t reserved_0[116];
     _Atomic uint32_t client_cpu;
     uint8_t reserved_1[124];
     /* Handles of QPs, SRQs and CQs. The daemon zeroes each slot that it takes. */

@@ -56,6 +56,14 @@ static inline int take(struct queue *queue, struct destination to)
     return count;
 }
 
+/* A struct verbsd_wc begins with its struct ibv_wc. */
+static inline const struct ibv_wc *last_taken(struct destination to, int count)
+{
+    size_t stride = to.element_size ? to.element_size : sizeof(struct ibv_wc);
+
+    return (const struct ibv_wc *)((const char *)to.elements + (count - 1) * stride);
+}
+
 /* Unlocks the slot. `flags` and `ended` were read before the ring was found empty. */
 static int finish_empty_poll(struct verbsd *connection, verbsd_cq cq, struct slot *slot,
                              uint32_t flags, bool ended)
@@ -92,6 +100,8 @@ static inline int poll_once(struct verbsd *connection, verbsd_cq cq, struct dest
         return finish_empty_poll(connection, cq, slot, flags, ended);
     slot->object->queues->cq.empty_polls = 0;
     cq_unlock(slot);
+    if (count && last_taken(to, count)->opcode == IBV_WC_RDMA_WRITE)
+        wait_after_write(connection->wake_page);
     return count;
 }
 

@@ -39,6 +39,13 @@ void wait_after_empty_poll(struct ring_wake_page *page, uint32_t streak)
         sched_yield();
 }
 
+/* The program may next spin on memory for the answer, and never call the library until it comes. */
+void wait_after_write(struct ring_wake_page *page)
+{
+    if (atomic_load_explicit(&page->takes_turns, memory_order_relaxed))
+        sched_yield();
+}
+
 bool wait_for_daemon(struct ring_wake_page *page, uint32_t turn)
 {
     if (turn >= DAEMON_SPINS + DAEMON_YIELDS)

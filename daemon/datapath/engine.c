@@ -51,7 +51,7 @@ static void serve_cqs(uint64_t linger_ns)
 /* True if there is more to do, or to poll for. */
 static bool run_round(uint64_t *deadline_ns)
 {
-    uint64_t linger_ns = wait_policy_linger_ns();
+    uint64_t linger_ns = wait_policy_begin_round();
     bool had_cqs;
     enum device_progress progress;
 
@@ -59,6 +59,7 @@ static bool run_round(uint64_t *deadline_ns)
     progress = devices_progress(round_ns, deadline_ns);
     had_cqs = !list_is_empty(&hot_cqs);
     serve_cqs(linger_ns);
+    wait_policy_end_round(progress == DEVICE_IDLE);
     /* A completion can make work for a device, as an overrun does, so the device looks last. */
     return progress == DEVICE_BUSY || had_cqs || !list_is_empty(&hot_lanes);
 }

@@ -2,4 +2,4 @@
 
 struct list hot_lanes = LIST_INITIALIZER(hot_lanes);
 struct list hot_cqs = LIST_INITIALIZER(hot_cqs);
-uint64_t round_ns;
+uint64_t round_ns, sends_posted;

@@ -6,6 +6,8 @@
 extern struct list hot_lanes, hot_cqs;
 /* When the current round began. */
 extern uint64_t round_ns;
+/* By all clients, ever. */
+extern uint64_t sends_posted;
 
 /* A `worked_ns` of 0 is stamped by the next round, which saves reading the clock here. */
 static inline void lane_heat(struct lane *lane)

@@ -139,6 +139,7 @@ void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
         wr.num_sge = entry->count;
     }
     context->use->sends++;
+    sends_posted++;
 
     status = resolve_target(qp, entry, &wr, &change, &error);
     if (status == IBV_WC_SUCCESS && context->ops->post_send(qp->hw, &wr, &error) < 0)

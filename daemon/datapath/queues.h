@@ -16,7 +16,11 @@ struct lane {
     struct ring_wake_page *page; /* NULL until it is attached */
     struct mapping *mapping;
     struct descriptor *doorbell;
-    uint32_t next_kick, shown_cpu;
+    uint32_t next_kick;
+
+    /* The wait policy's. */
+    uint32_t shown_cpu, shown_turns;
+    uint64_t takes_turns_until_ns;
 
     struct list hot_link;
     struct list hot_queues;

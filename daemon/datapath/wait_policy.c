@@ -2,33 +2,110 @@
 
 #include "daemon/datapath/heat.h"
 
+#include <poll.h>
 #include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define LINGER_NS (100 * NS_PER_US)
 /* How long the processor counts as shared after a client was seen on it. */
 #define CROWDED_NS (500 * NS_PER_US)
+/* Two clients take turns on it if they post from it this close together: a few time slices. */
+#define TURNS_NS (20 * NS_PER_MS)
+
+/* Long enough for the client to get the processor, even in a virtual machine. */
+#define NAP_NS (50 * NS_PER_US)
+#define SENDS_BETWEEN_TRIAL_NAPS 256
+#define SENDS_WORTH_A_NAP 12
+
+#define TIME_SLICE_NS (100 * NS_PER_US)
+#define TIMER_SLACK_NS NS_PER_US
 
 static uint32_t own_cpu; /* + 1, as in the wake page */
 static uint64_t crowded_until_ns;
+static uint64_t last_neighbour, last_neighbour_ns;
+
+static bool napping;
+static uint64_t sends_at_round, sends_at_nap;
+
+/* From Linux 6.12 on, a short slice lets a woken thread go first. Its share stays the same. */
+static void ask_for_short_slice(void)
+{
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attr = {0};
+
+    if (syscall(SYS_sched_getattr, 0, &attr, sizeof(attr), 0) < 0 || attr.policy != SCHED_OTHER)
+        return;
+    attr.runtime = TIME_SLICE_NS;
+    syscall(SYS_sched_setattr, 0, &attr, 0);
+}
 
 void wait_policy_start(void)
 {
+    ask_for_short_slice();
+    prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
 }
 
-uint64_t wait_policy_linger_ns(void)
+uint64_t wait_policy_begin_round(void)
 {
     own_cpu = sched_getcpu() + 1;
-    return round_ns < crowded_until_ns ? 0 : LINGER_NS;
+    sends_at_round = sends_posted;
+    if (round_ns >= crowded_until_ns) {
+        napping = false;
+        return LINGER_NS;
+    }
+    if (sends_posted - sends_at_nap >= SENDS_BETWEEN_TRIAL_NAPS)
+        napping = true;
+    return napping ? LINGER_NS : 0;
+}
+
+/* The line is the client's to read on every post, so it is written only for a change. */
+static void show(_Atomic uint32_t *hint, uint32_t *shown, uint32_t value)
+{
+    if (*shown != value)
+        atomic_store_explicit(hint, *shown = value, memory_order_relaxed);
+}
+
+static void note_neighbour(struct lane *lane)
+{
+    crowded_until_ns = round_ns + CROWDED_NS;
+    if (last_neighbour != lane->client->id && round_ns - last_neighbour_ns < TURNS_NS)
+        lane->takes_turns_until_ns = round_ns + TURNS_NS;
+    last_neighbour = lane->client->id;
+    last_neighbour_ns = round_ns;
 }
 
 void wait_policy_meet(struct lane *lane, bool worked)
 {
-    if (!lane->page)
+    struct ring_wake_page *page = lane->page;
+    bool is_neighbour;
+
+    if (!page)
         return;
-    if (lane->shown_cpu != own_cpu) {
-        lane->shown_cpu = own_cpu;
-        atomic_store_explicit(&lane->page->daemon_cpu, own_cpu, memory_order_relaxed);
-    }
-    if (worked && atomic_load_explicit(&lane->page->client_cpu, memory_order_relaxed) == own_cpu)
-        crowded_until_ns = round_ns + CROWDED_NS;
+    show(&page->daemon_cpu, &lane->shown_cpu, own_cpu);
+    if (!worked)
+        return;
+    is_neighbour = atomic_load_explicit(&page->client_cpu, memory_order_relaxed) == own_cpu;
+    if (is_neighbour)
+        note_neighbour(lane);
+    show(&page->takes_turns, &lane->shown_turns,
+         is_neighbour && round_ns < lane->takes_turns_until_ns);
+}
+
+void wait_policy_end_round(bool devices_idle)
+{
+    struct pollfd loop = {.fd = uv_backend_fd(uv_default_loop()), .events = POLLIN};
+
+    if (!napping || !devices_idle || sends_posted != sends_at_round)
+        return;
+    napping = sends_posted - sends_at_nap >= SENDS_WORTH_A_NAP;
+    sends_at_nap = sends_posted;
+    if (napping)
+        ppoll(&loop, 1, &(struct timespec){.tv_nsec = NAP_NS}, NULL);
 }

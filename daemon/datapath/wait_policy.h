@@ -1,17 +1,23 @@
 /*
- * How long the loop polls after its last work before it sleeps.
+ * What the loop does when it runs out of work.
  *
- * With a processor to itself it should poll: a wake-up costs far more than a message. On a
- * processor that a spinning client shares, it must sleep at once: a sleeper that is woken takes the
- * processor from the spinner, but a poller waits out the spinner's time slice, which is
+ * With a processor to itself it polls for a while: a wake-up costs far more than a message.
+ *
+ * On a processor that a spinning client shares, it sleeps at once. A sleeper that is woken takes
+ * the processor from the spinner, but a poller waits out the spinner's time slice, which is
  * milliseconds.
+ *
+ * There a client that streams requests would wake it for each one. So now and then it tries a short
+ * nap with the rings still watched, and keeps napping for as long as that gathers batches.
  */
 #pragma once
 
 #include "daemon/datapath/queues.h"
 
 void wait_policy_start(void);
-/* Once a round. */
-uint64_t wait_policy_linger_ns(void);
-/* For each hot lane in that round: trades processor numbers with its client. */
+/* Returns how long a queue stays hot without work. */
+uint64_t wait_policy_begin_round(void);
+/* For each hot lane in the round: trades hints with its client. */
 void wait_policy_meet(struct lane *lane, bool worked);
+/* May nap, but not through an event on the loop. */
+void wait_policy_end_round(bool devices_idle);

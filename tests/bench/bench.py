@@ -19,9 +19,11 @@ from harness import IN_VM, ROOT  # noqa: E402
 def in_vm() -> Iterable[Result]:
     if IN_VM:
         return vm_rows.rows()
-    output = subprocess.check_output(
-        [ROOT / "tests/vm/run", sys.executable, __file__, "--json", "vm"], text=True)
-    rows = json.loads(output.splitlines()[-1])["results"]
+    guest = subprocess.run([ROOT / "tests/vm/run", sys.executable, __file__, "--json", "vm"],
+                           stdout=subprocess.PIPE, text=True)
+    if guest.returncode:
+        sys.exit(f"the run in the virtual machine failed:\n{guest.stdout}")
+    rows = json.loads(guest.stdout.splitlines()[-1])["results"]
     return [Result(**{key: row[key] for key in Result.__dataclass_fields__}) for row in rows]
 
 
