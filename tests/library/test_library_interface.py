@@ -9,7 +9,7 @@ from harness import ROOT, build_path, run
 from harness.rpc import frame, pb
 from scripted_daemon import ScriptedDaemon, serving
 
-HEADER = ROOT / "client/include/verbsd.h"
+HEADERS = sorted((ROOT / "client/include").glob("*.h"))
 
 
 def shared_library():
@@ -23,13 +23,15 @@ def failure_of_example(env):
 
 
 @pytest.mark.parametrize("compiler", ["gcc -x c -std=c99", "clang -x c++ -std=c++11"])
-def test_header_compiles_strictly(compiler):
+@pytest.mark.parametrize("header", HEADERS, ids=lambda header: header.name)
+def test_header_compiles_strictly(compiler, header):
     run([*compiler.split(), "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only",
-         f"-I{HEADER.parent}", "-"], input="#include <verbsd.h>\n#include <verbsd.h>\n")
+         f"-I{header.parent}", "-"], input=f"#include <{header.name}>\n" * 2)
 
 
-def test_exports_are_exactly_the_header():
-    code = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
+def test_exports_are_exactly_the_headers():
+    text = "".join(header.read_text() for header in HEADERS)
+    code = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
     declared = set(re.findall(r"\b(verbsd_\w+)\(", code))
     symbols = run(["nm", "-D", "--defined-only", "--format=just-symbols", shared_library()]).stdout
     exported = [name.split("@@") for name in symbols.split() if not name.startswith("VERBSD_")]
