@@ -169,10 +169,10 @@ int object_find(const struct client *client, uint64_t handle, enum kind kind, vo
 int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
                    struct error *error)
 {
-    struct object *object;
+    struct object *object = NULL;
     int status = object_find(context->object.client, handle, kind, &object, error);
 
-    if (status < 0)
+    if (!object)
         return status;
     if (object->context != context)
         return refuse(error, EINVAL, "%s %#" PRIx64 " belongs to another context", kind_label(kind),

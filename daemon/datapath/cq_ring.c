@@ -106,11 +106,8 @@ bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool s
 {
     if (cq->tail - cq->known_head >= cq->size) {
         cq->known_head = read_head(cq);
-        if (cq->tail - cq->known_head >= cq->size) {
-            if (cq->ignores_overrun)
-                return true;
+        if (cq->tail - cq->known_head >= cq->size)
             cq_ring_overrun(cq);
-        }
     }
     if (cq->overrun)
         return false;

@@ -44,7 +44,7 @@ struct cq {
     struct device_cq *hw;
     struct ring_memory memory;
     uint32_t size, tail, known_head;
-    bool overrun, device_overrun, ignores_overrun;
+    bool overrun, device_overrun;
 
     struct list hot_link;
     uint64_t worked_ns;

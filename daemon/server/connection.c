@@ -306,10 +306,12 @@ void connection_open(int fd, const char *tenant)
     client->shares_network = peer_shares_network(fd);
     if (peer_identify(fd, &client->identity, &client->pid) == 0)
         client->account = account_get(&client->identity);
-    if (client->account)
-        connection->wire.socket = descriptor_adopt(client->account, fd);
-    else
+    if (!client->account) {
         close(fd);
+        connection_free(connection);
+        return;
+    }
+    connection->wire.socket = descriptor_adopt(client->account, fd);
     if (connection->wire.socket) {
         result = admit(connection, &error);
         if (result == 0)

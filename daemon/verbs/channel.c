@@ -19,8 +19,9 @@ int serve_create_channel(struct call *call, const Verbsd__Target *request)
     struct channel *channel;
     int result = call_find(call, request->handle, KIND_CONTEXT, &context);
 
-    if (result == 0)
-        result = object_new(&channel_class, &context->object, &channel, &call->error);
+    if (result < 0)
+        return result;
+    result = object_new(&channel_class, &context->object, &channel, &call->error);
     if (result < 0)
         return result;
     result = event_stream_new(call->client, &call->descriptor, &channel->events, &call->error);

@@ -9,7 +9,7 @@
 #define OFFERED_WC_FLAGS                                                                           \
     (IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |                                 \
      IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
-#define OFFERED_FLAGS (IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)
+#define OFFERED_FLAGS IBV_CREATE_CQ_ATTR_SINGLE_THREADED
 
 static int destroy_cq(struct object *object, struct error *error)
 {
@@ -64,7 +64,6 @@ static int make_cq(struct cq *cq, const Verbsd__CreateCq *request, struct error 
         result = context->ops->create_cq(context->hw, &attr, cq, &cq->hw, error);
     if (result < 0)
         return result;
-    cq->ignores_overrun = request->flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq_rest(cq);
     return 0;
 }
@@ -84,6 +83,8 @@ int serve_create_cq(struct call *call, const Verbsd__CreateCq *request)
         return refuse(&call->error, EOPNOTSUPP,
                       "the completion fields %#" PRIx64 " are not offered",
                       request->wc_flags & ~(uint64_t)OFFERED_WC_FLAGS);
+    if (request->flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)
+        return refuse(&call->error, EOPNOTSUPP, "IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN is not offered");
     if (request->flags & ~OFFERED_FLAGS)
         return refuse(&call->error, EINVAL, "CQ flags %#x are unknown",
                       request->flags & ~OFFERED_FLAGS);

@@ -86,7 +86,7 @@ static void measure(struct ibv_context *context, uint8_t gid_index, size_t size,
     struct ibv_mr *mr = need(ibv_reg_mr(pd, memory, 2 * half, ACCESS), "ibv_reg_mr");
     struct ibv_cq *cq = need(ibv_create_cq(context, (int)depth, NULL, NULL, 0), "ibv_create_cq");
     struct ibv_qp_init_attr attr = {
-        .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = {depth, 1, 1, 1}};
+        .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = {depth, 1, 1, 1, 0}};
     struct ibv_qp *from = need(ibv_create_qp(pd, &attr), "ibv_create_qp");
     struct ibv_qp *to = need(ibv_create_qp(pd, &attr), "ibv_create_qp");
     struct ibv_sge sge = {(uintptr_t)memory, size, mr->lkey};
