@@ -1,16 +1,27 @@
 #include "proto/ring.h"
 
-uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t qp_num)
+#include <stdlib.h>
+
+static int compare_numbers(const void *left, const void *right)
+{
+    uint32_t first = *(const uint32_t *)left, second = *(const uint32_t *)right;
+
+    return (first > second) - (first < second);
+}
+
+uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count)
 {
     uint32_t tail = head, kept;
 
+    qsort(qp_nums, count, sizeof(*qp_nums), compare_numbers);
     while (tail - head < ring->entries && ring_peek(ring, tail))
         tail++;
     /* The producer owns everything from `tail` on, so survivors move towards it. */
     for (kept = tail; tail != head;) {
         const struct ring_completion *completion = ring_entry(ring, --tail);
 
-        if (completion->qp_num != qp_num && --kept != tail)
+        if (!bsearch(&completion->qp_num, qp_nums, count, sizeof(*qp_nums), compare_numbers) &&
+            --kept != tail)
             ring_put_completion(ring, kept, completion);
     }
     return kept;

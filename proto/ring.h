@@ -226,8 +226,10 @@ static inline void ring_put_completion(const struct ring *ring, uint32_t index,
     ring_publish(ring, index);
 }
 
-/* For a CQ's consumer: drops a QP's completions by closing the others up, and gives the new head.
+/*
+ * For a CQ's consumer: drops the completions of some QPs by closing the others up, and gives the
+ * new head. Sorts `qp_nums`.
  */
-uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t qp_num);
+uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count);
 /* For a CQ's consumer, after a resize: copies the completions [head, tail). */
 void ring_move(const struct ring *to, const struct ring *from, uint32_t head, uint32_t tail);

@@ -2,41 +2,15 @@
 
 #include <stdlib.h>
 
-static int compare_numbers(const void *left, const void *right)
-{
-    uint32_t first = *(const uint32_t *)left, second = *(const uint32_t *)right;
-
-    return (first > second) - (first < second);
-}
-
-/* As ring_purge(), for a sorted set of QPs. */
-static uint32_t purge_ring(const struct ring *ring, uint32_t head, const uint32_t *numbers,
-                           size_t count)
-{
-    uint32_t tail = head, kept;
-
-    while (tail - head < ring->entries && ring_peek(ring, tail))
-        tail++;
-    for (kept = tail; tail != head;) {
-        const struct ring_completion *completion = ring_entry(ring, --tail);
-
-        if (!bsearch(&completion->qp_num, numbers, count, sizeof(*numbers), compare_numbers) &&
-            --kept != tail)
-            ring_put_completion(ring, kept, completion);
-    }
-    return kept;
-}
-
 static void purge(struct verbsd *connection, struct object *cq, uint32_t *numbers, size_t count)
 {
     struct queue *queue = &cq->queues->sides[SIDE_COMPLETIONS];
     struct slot *slot;
 
-    qsort(numbers, count, sizeof(*numbers), compare_numbers);
     slot = table_lock(&connection->table, cq->id, KIND_CQ, SIDE_COMPLETIONS);
     if (!slot)
         return;
-    queue->index = purge_ring(&queue->ring, queue->index, numbers, count);
+    queue->index = ring_purge(&queue->ring, queue->index, numbers, count);
     atomic_store_explicit(&queue->ring.header->head, queue->index, memory_order_release);
     spinlock_give(&slot->locks[SIDE_COMPLETIONS]);
 }
