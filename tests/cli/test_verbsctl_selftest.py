@@ -16,7 +16,8 @@ from harness.clients import ALICE, OPEN_TO_ALL, tenant_section, tenant_socket
 from harness.rpc import MAX_FRAME, Connection, frame, pb
 from harness.verbs import PAGE, Endpoint
 
-KINDS = {"context", "buffer", "pd", "mr", "mw", "channel", "cq", "xrcd", "ah", "srq", "qp"}
+KINDS = {"context", "buffer", "pd", "mr", "mw", "channel", "cq", "xrcd", "ah", "srq", "qp",
+         "cm_channel", "cm_id"}
 
 
 def check_output(text, device):
