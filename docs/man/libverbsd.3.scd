@@ -44,6 +44,12 @@ shared memory. *verbsd_prepare_qp*() and *verbsd_connect_qp*() connect two QPs;
 *verbsd_modify_qp*() gives full control. *verbsd_explain*() says why a
 completion failed.
 
+## Connecting by IP address
+
+_<verbsd_cm.h>_ has *verbsd_listen*(), *verbsd_accept*() and
+*verbsd_connect_to*(), which block and give a connected QP, and the
+*verbsd_cm\_*\*() calls, which follow *rdma_cm*(7).
+
 ## Event loops
 
 Completion channels and contexts carry descriptors to poll. The

@@ -92,6 +92,12 @@ every key of *[quota]*, and:
 	handles are held. A P_Key is given by its value, with its membership bit.
 	The default is any.
 
+*addresses* = _list_, *ports* = _list_
+	The IPv4 and IPv6 addresses, and the ports or ranges of them, that the
+	tenant's connection ids may bind on real devices. The wildcard stands for
+	the first address of its family. The default is any for a client in the
+	daemon's network namespace; a client outside it needs both keys.
+
 # EXAMPLE
 
 ```

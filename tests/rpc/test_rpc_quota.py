@@ -44,6 +44,7 @@ QUOTAS = {
     "ahs": (3, lambda c, e: c.create_ah(pd=e.pd, attr=e.path()).handle),
     "srqs": (3, lambda c, e: c.create_srq(pd=e.pd, attr={"max_wr": 1, "max_sge": 1}).handle),
     "qps": (3, lambda c, e: e.create_qp().handle),
+    "cm_channels": (3, lambda c, e: c.cm_create_channel(fd=EventSocket()).handle),
     "multicast_groups": (3, join_a_group),
     "registered_bytes": (13 * PAGE, lambda c, e: e.register(e.buffer.extent()).handle),
     "queue_bytes": (2**21, lambda c, e: c.create_cq(context=e.context, cqe=1024).handle),
