@@ -19,6 +19,8 @@ add_project_arguments(
   cc.get_supported_arguments(
     # ThreadSanitizer cannot follow fences. Ours order memory between processes, not threads.
     '-Wno-tsan',
+    # Fields left out are zero on purpose. gcc agrees in tables; clang does not.
+    '-Wno-missing-field-initializers',
     '-Wno-unused-parameter',
     '-Wformat=2',
     '-Wmissing-prototypes',

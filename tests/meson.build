@@ -7,3 +7,6 @@ subdir('library')
 subdir('cm')
 subdir('bench')
 subdir('system')
+if get_option('fuzz')
+  subdir('fuzz')
+endif

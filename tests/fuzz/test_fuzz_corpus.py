@@ -1,0 +1,23 @@
+"""Replays the corpus, which must still reach the states that it was kept for."""
+
+import re
+
+import pytest
+
+from fuzzing import TARGETS, unpack
+from harness import build_path, run
+
+DEEP_FUNCTIONS = {
+    "config": ["config_print", "parse_address"],
+    "requests": ["serve_post_send", "soft_accept", "soft_establish", "retire_completion"],
+    "rings": ["post_from_ring", "cq_ring_overrun", "window_change_finished"],
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_corpus(target, tmp_path):
+    unpack(target, tmp_path)
+    result = run([build_path(f"tests/fuzz/fuzz-{target}", "fuzz"), "-runs=0", "-print_coverage=1",
+                  f"-artifact_prefix={tmp_path}/", tmp_path])
+    reached = set(re.findall(r"^COVERED_FUNC: .* edges: \S+ (\w+)", result.stderr, re.MULTILINE))
+    assert reached >= set(DEEP_FUNCTIONS[target])
