@@ -10,3 +10,4 @@ subdir('system')
 if get_option('fuzz')
   subdir('fuzz')
 endif
+subdir('load')
