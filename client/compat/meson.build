@@ -1,2 +1,3 @@
 subdir('adopt')
 subdir('ibverbs')
+subdir('rdmacm')
