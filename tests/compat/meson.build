@@ -7,3 +7,4 @@ foreach name : ['careless', 'conventions']
     dependencies: [ibverbs, cmocka, threads],
   )
 endforeach
+subdir('memory')
