@@ -8,3 +8,4 @@ foreach name : ['careless', 'conventions']
   )
 endforeach
 subdir('memory')
+subdir('rdmacm')
