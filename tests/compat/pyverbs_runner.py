@@ -32,6 +32,14 @@ def unpack(package):
     (package / "__init__.py").write_text("")
 
 
+def use_loopback_for_rdmacm():
+    """Those tests look in sysfs for the device's address, and soft0 is not there."""
+    def add_address(test, device, port, gid_index):
+        test.args.append([device, port, gid_index, "127.0.0.1", None])
+
+    importlib.import_module("tests.base").RDMACMBaseTest._get_ip_mac = add_address
+
+
 def main(folder, device, gid_index, *names):
     package = Path(folder) / "tests"
     unpack(package)
@@ -39,6 +47,8 @@ def main(folder, device, gid_index, *names):
     # Without --gid, each test reads all 1024 entries of rxe's table.
     sys.argv[1:] = ["--dev", device, "--gid", gid_index]
     importlib.import_module("args_parser").parser.parse_args()
+    if device == "soft0":
+        use_loopback_for_rdmacm()
 
     names = names or sorted(path.stem for path in package.glob("test_*.py"))
     suite = unittest.defaultTestLoader.loadTestsFromNames(f"tests.{name}" for name in names)

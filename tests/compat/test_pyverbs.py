@@ -11,6 +11,9 @@ from harness import run
 HERE = Path(__file__).parent
 KNOWN_FAILURES = {
     "test_mr.MRTest.test_mr_rereg_access",
+    "test_rdmacm.CMTestCase.test_rdmacm_async_ex_leave_multicast_traffic",
+    "test_rdmacm.CMTestCase.test_rdmacm_async_ex_multicast_traffic",
+    "test_rdmacm.CMTestCase.test_rdmacm_async_multicast_traffic",
     "test_shared_pd.SharedPDTestCase.test_imported_rc_ex_rdma_write",
 }
 

@@ -37,8 +37,8 @@ def libraries():
 
 
 def test_it_exports_what_the_system_does(libraries):
-    theirs, ours = (re.findall(r" (\w \S+)$", run(["nm", "-D", "--defined-only", path]).stdout, re.M)
-                    for path in libraries)
+    listings = (run(["nm", "--dynamic", "--defined-only", path]).stdout for path in libraries)
+    theirs, ours = (re.findall(r" (\w \S+)$", listing, re.M) for listing in listings)
     assert "T rpoll@@RDMACM_1.0" in ours
     assert ours == theirs
 
