@@ -8,8 +8,13 @@
 #include "daemon/datapath/wait_policy.h"
 #include "daemon/datapath/work_queue.h"
 
-/* Rounds go on this long before the loop looks at its sockets. */
-#define TURN_NS (25 * NS_PER_US)
+/*
+ * Rounds go on for a turn before the loop looks at its sockets. Where that look is slow, or finds
+ * work of its own, the turn grows to keep it a small share of the time.
+ */
+#define SHORTEST_TURN_NS (25 * NS_PER_US)
+#define LONGEST_TURN_NS TASK_SLICE_NS
+#define TURN_PER_LOOK 20
 #define LANES_PER_ROUND 16
 #define CQS_PER_ROUND 64
 #define CATCH_UP_ROUNDS 4
@@ -18,6 +23,7 @@ static uv_prepare_t before_poll;
 static uv_idle_t keep_awake;
 static uv_timer_t device_timer;
 static uint64_t timer_deadline_ns;
+static uint64_t interrupted_ns; /* when the last turn ended with work left, or 0 */
 
 /* Moves the first link to the back, and gives it. */
 static struct list *rotate(struct list *head)
@@ -85,19 +91,28 @@ static void set_timer(uint64_t deadline_ns)
     timer_deadline_ns = deadline_ns;
 }
 
+static uint64_t turn_length_ns(void)
+{
+    uint64_t look_ns = interrupted_ns ? round_ns - interrupted_ns : 0;
+
+    return MIN(MAX(look_ns * TURN_PER_LOOK, SHORTEST_TURN_NS), LONGEST_TURN_NS);
+}
+
 static void on_prepare(uv_prepare_t *handle)
 {
     uint64_t turn_end_ns, deadline_ns;
 
     round_ns = monotonic_ns();
-    turn_end_ns = round_ns + TURN_NS;
+    turn_end_ns = round_ns + turn_length_ns();
     while (run_round(&deadline_ns)) {
         round_ns = monotonic_ns();
         if (round_ns >= turn_end_ns) {
+            interrupted_ns = round_ns;
             uv_idle_start(&keep_awake, wake_up);
             return;
         }
     }
+    interrupted_ns = 0;
     uv_idle_stop(&keep_awake);
     set_timer(deadline_ns);
 }
