@@ -12,8 +12,9 @@
  * The library starts no thread, installs no signal handler, and never prints or exits. After
  * fork(), the child gets -ECHILD from its parent's connections, and may only disconnect them.
  *
- * Structs that may grow begin with `size`. Leave it 0 for the fields of this release, or set it to
- * sizeof the struct. Unused fields must be 0, as designated initialisers leave them.
+ * Structs that may grow begin with `size`: set it to sizeof the struct, or leave it 0 for the
+ * fields that version 0.1 had. So initialise them, also those that a call fills: `= {0}` will do.
+ * Unused fields must be 0, as designated initialisers leave them.
  *
  * Types and constants named ibv_* and IBV_* are those of libibverbs, which is not linked.
  */
