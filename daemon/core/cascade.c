@@ -32,6 +32,26 @@ static void bury_leftovers(struct cascade *cascade, struct context *context)
         bury(cascade, container_of(list_shift(&context->leftovers), struct object, owner.link));
 }
 
+static void mark_holding_up(struct object *object)
+{
+    /* A context takes its leftovers with it, and the device knows nothing of buffers or channels.
+     */
+    if (object && object->class->destroy && object->class->kind != KIND_CONTEXT)
+        object->holds_up_leftover = true;
+}
+
+/* It stays on the device until its context closes, and so must all that it depends on. */
+static void set_aside(struct object *object)
+{
+    mark_holding_up(object->owner.to);
+    for (uint32_t i = 0; i < object->use_count; i++)
+        mark_holding_up(object->uses[i].to);
+    if (object->class->abandon)
+        object->class->abandon(object);
+    object_unlink(object);
+    list_append(&object->context->leftovers, &object->owner.link);
+}
+
 /* Deals with the device's answer about the current object. */
 static int settle(struct cascade *cascade, int result)
 {
@@ -46,10 +66,7 @@ static int settle(struct cascade *cascade, int result)
         cascade->root = NULL;
     if (result < 0) {
         activity_warn(object->client, object, cascade->error.text);
-        if (object->class->abandon)
-            object->class->abandon(object);
-        object_unlink(object);
-        list_append(&object->context->leftovers, &object->owner.link);
+        set_aside(object);
         return 0;
     }
     if (object->class->kind == KIND_CONTEXT)
@@ -96,10 +113,14 @@ static bool destroy_blocks(const struct object *object)
 
 static int destroy_one(struct cascade *cascade, struct object *object)
 {
-    cascade->current = object;
     if (object->class->stop)
         object->class->stop(object);
     object->visible = false;
+    if (object->holds_up_leftover) {
+        set_aside(object);
+        return 0;
+    }
+    cascade->current = object;
     if (destroy_blocks(object)) {
         crew_submit(&object->client->account->crew, &cascade->job);
         return PENDING;

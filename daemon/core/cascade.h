@@ -20,7 +20,8 @@ struct cascade {
 
 /*
  * Returns the result or PENDING. A client's root is only emptied. If the device refuses an object,
- * a `forced` cascade sets it aside until its context closes, and any other stops with the error.
+ * a `forced` cascade sets it aside, with all that it depends on, until its context closes. Any
+ * other stops with the error.
  */
 int cascade_start(struct cascade *cascade, struct object *root, bool forced,
                   void (*done)(struct cascade *cascade, int result));

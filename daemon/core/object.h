@@ -61,7 +61,8 @@ struct object {
     struct edge owner;
     struct edge *uses; /* in the enclosing struct */
     uint32_t use_count;
-    bool visible; /* false while it is being made or destroyed */
+    bool visible;           /* false while it is being made or destroyed */
+    bool holds_up_leftover; /* the device still has a dependant that it would not destroy */
     uint64_t charges[OBJECT_LAST_CHARGE - OBJECT_FIRST_CHARGE + 1];
 };
 
