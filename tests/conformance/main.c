@@ -1,0 +1,59 @@
+/* Runs the cases, each named FILE.CASE, against the daemon at $VERBSD_SOCKET. */
+#include "tests/conformance/suite.h"
+
+enum {
+    MAX_CASES = 256
+};
+
+static struct CMUnitTest tests[MAX_CASES];
+static char names[MAX_CASES][128];
+static size_t test_count;
+
+static void run_case(void **state)
+{
+    const struct test_case *test_case = *state;
+
+    open_peers();
+    test_case->run();
+    check_all_memory();
+}
+
+static int end_case(void **state)
+{
+    close_peers();
+    return 0;
+}
+
+void add_case(const struct test_case *test_case)
+{
+    const char *file = basename(test_case->file);
+
+    if (test_count == MAX_CASES)
+        abort();
+    snprintf(names[test_count], sizeof(names[0]), "%.*s.%s", (int)strcspn(file, "."), file,
+             test_case->name);
+    tests[test_count] = (struct CMUnitTest){
+        .name = names[test_count],
+        .test_func = run_case,
+        .teardown_func = end_case,
+        .initial_state = (void *)test_case,
+    };
+    test_count++;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], "--differences") == 0) {
+        print_differences();
+        return EXIT_SUCCESS;
+    }
+    if (argc != 3 && argc != 4) {
+        fprintf(stderr, "usage: conformance DEVICE TENANT-SOCKET [PATTERN] | --differences\n");
+        return 2;
+    }
+    device_name = argv[1];
+    other_socket = argv[2];
+    if (argc == 4)
+        cmocka_set_test_filter(argv[3]);
+    return _cmocka_run_group_tests(device_name, tests, test_count, NULL, NULL) ? EXIT_FAILURE : 0;
+}
