@@ -1,7 +1,9 @@
 /* Address handles and multicast groups. */
 #include "daemon/device/ibverbs/backend.h"
 
+#include <netinet/in.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_SERVICE_LEVEL 15
 #define MAX_FLOW_LABEL 0xfffffU
@@ -70,6 +72,16 @@ int ibverbs_destroy_ah(struct device_ah *ah, struct error *error)
     return ibverbs_object_destroy(ah->context, &ah_of(ah)->object, error);
 }
 
+/* RoCE names IPv4 groups by mapped addresses. */
+static bool is_multicast(const union ibv_gid *gid)
+{
+    struct in6_addr address;
+
+    memcpy(&address, gid->raw, sizeof(address));
+    return IN6_IS_ADDR_MULTICAST(&address) ||
+           (IN6_IS_ADDR_V4MAPPED(&address) && IN_MULTICAST(ntohl(address.s6_addr32[3])));
+}
+
 int ibverbs_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t lid,
                          struct error *error)
 {
@@ -77,8 +89,9 @@ int ibverbs_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_
 
     if (verbs->qp_type != IBV_QPT_UD)
         return refuse(error, EINVAL, "only a UD QP can join a multicast group");
-    if (gid->raw[0] != 0xff)
-        return refuse(error, EINVAL, "a multicast GID starts with ff, not %02x", gid->raw[0]);
+    if (!is_multicast(gid))
+        return refuse(error, EINVAL,
+                      "a multicast GID starts with ff, or maps an IPv4 multicast address");
     return ibverbs_explain(qp->context->device, verbs_status(ibv_attach_mcast(verbs, gid, lid)),
                            error, "attach QP %u to the multicast group with LID %#x", qp->qp_num,
                            lid);
