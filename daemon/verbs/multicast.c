@@ -31,6 +31,11 @@ static int detach(struct qp *qp, struct group *group, struct error *error)
     return result;
 }
 
+bool multicast_is_attached(const struct qp *qp)
+{
+    return !list_is_empty(&qp->groups);
+}
+
 int multicast_detach_all(struct qp *qp, struct error *error)
 {
     list_for_each_safe (group, &qp->groups, struct group, link) {

@@ -6,6 +6,7 @@
 /* Moves the QP's last completions to its CQs, and drops them from those that have no Ring. */
 void qp_purge_completions(struct qp *qp);
 
+bool multicast_is_attached(const struct qp *qp);
 /* On the device, and in the daemon. */
 int multicast_detach_all(struct qp *qp, struct error *error);
 /* In the daemon only. */
