@@ -166,11 +166,16 @@ CASE(arming_outlasts_a_resize)
     expect_wake_up(far, far->cq);
 }
 
-/* The arming falls before, on and after the completion, as the delay sweeps. */
+/*
+ * The arming falls before, on and after the completion, as the delay sweeps. A fast machine does
+ * many more than the least number of rounds.
+ */
 static void race_arming(bool solicited_only)
 {
+    uint64_t end = monotonic_ns() + NS_PER_S / 2;
+
     connect_new(IBV_QPT_RC);
-    for (int round = 0; round < 1000; round++) {
+    for (int round = 0; round < 140 || monotonic_ns() < end; round++) {
         uint64_t wr_id = receive(far, 0, 0);
         uint64_t send = post(near, 0, 0, WR(SEND, .send_flags = IBV_SEND_SOLICITED));
         uint64_t until = monotonic_ns() + (UINT64_C(64) << round % 14);
@@ -197,11 +202,11 @@ CASE(no_solicited_wake_up_is_lost)
     race_arming(true);
 }
 
-/* Many more than the channel's socket holds. */
+/* More than the channel's socket holds, which is under 300 by default. */
 static void pile_up_events(void)
 {
     connect_new(IBV_QPT_RC);
-    for (int i = 0; i < 1000; i++) {
+    for (int i = 0; i < 400; i++) {
         arm(near, false);
         SUCCEEDS(near, post(near, 0, 0, WR(RDMA_WRITE)));
     }

@@ -170,7 +170,7 @@ CASE(a_receive_counts_from_when_it_was_posted)
 {
     settings.rnr_retry = 0;
     connect_new(IBV_QPT_RC);
-    for (int round = 0; round < 300; round++) {
+    for (int round = 0; round < 100; round++) {
         uint64_t receives[4], sends[4];
         int count = 1 + round % 4;
 

@@ -21,13 +21,29 @@ def kernel_resources():
     return {entry.pop("ifname"): entry for entry in devices}
 
 
+def descriptors(daemon):
+    """Without the one that watches for devices, which is opened at first use and then kept."""
+    targets = []
+    for link in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(str(link.readlink()))
+    return sorted(target for target in targets if target != "anon_inode:inotify")
+
+
 def footprint(daemon, device):
-    """All that a client could leave behind. The daemon may still be closing the last asker."""
-    held = {"descriptors": daemon.descriptors(), "memfds": daemon.memfd_mappings()}
+    """All that a client could leave behind."""
+    held = {"descriptors": descriptors(daemon), "memfds": daemon.memfd_mappings()}
     if device != "soft0":
         held["kernel"] = kernel_resources()
         held["device maps"] = Path(f"/proc/{daemon.pid}/maps").read_text().count("/infiniband/")
     return held
+
+
+def starting_footprint(daemon, device):
+    """Waits for the daemon to close the connection by which the harness saw it start."""
+    path = f" {daemon.socket}\n"
+    wait_until(lambda: Path("/proc/net/unix").read_text().count(path) == 1, "only the listener")
+    return footprint(daemon, device)
 
 
 def await_footprint(daemon, device, baseline):
@@ -57,14 +73,14 @@ def holder(daemon, device, mode):
 
 def test_conformance(cmocka, device):
     with Daemon(TENANT) as daemon:
-        baseline = footprint(daemon, device)
+        baseline = starting_footprint(daemon, device)
         tenant_socket = daemon.folder / "other/verbsd.sock"
         cmocka([build_path("tests/conformance/conformance"), device, tenant_socket], env=daemon.env)
         await_footprint(daemon, device, baseline)
 
 
 def test_killed_clients_leave_nothing(daemon, device):
-    baseline = footprint(daemon, device)
+    baseline = starting_footprint(daemon, device)
     with holder(daemon, device, "idle"), holder(daemon, device, "traffic") as busy:
         held = footprint(daemon, device)
         assert all(held[name] != baseline[name] for name in baseline)
@@ -97,7 +113,7 @@ def listed(daemon):
 
 @pytest.mark.vm
 def test_a_device_comes_and_goes(spare_interface, daemon):
-    baseline = footprint(daemon, "rxe0")
+    baseline = starting_footprint(daemon, "rxe0")
     with holder(daemon, "rxe0", "idle"):
         others = daemon.status()["objects"]
         for _ in range(2):

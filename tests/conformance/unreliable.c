@@ -168,7 +168,7 @@ CASE(an_address_handle_may_go_once_its_send_is_posted)
     GIVES(1, destroy(near, ah.id));
     SUCCEEDS(near, send);
     expect_datagram(near, far, wr_id, 8);
-    COMPLETES(near, post(near, 0, 8, WR(SEND, TO(far, ah))), IBV_WC_LOC_QP_OP_ERR);
+    GIVES(-ESTALE, verbsd_post_send(near->connection, near->qp, &WR(SEND, TO(far, ah)), NULL));
 }
 
 CASE(bad_address_handles_are_refused)
