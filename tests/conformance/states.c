@@ -172,6 +172,10 @@ CASE(sqd_holds_sends_until_rts)
     exchange(far, near, 16, 8);
 
     OK(set_state(near, IBV_QPS_RTS));
+    if (!on_this_device(RESUMES_AFTER_SQD)) {
+        NO_COMPLETION(near);
+        post_as_is(near, WR(RDMA_WRITE));
+    }
     SUCCEEDS(near, held);
     COPIED(far, 8, near, 8, 8);
     expect_no_event(far);

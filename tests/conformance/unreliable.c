@@ -131,10 +131,17 @@ CASE(ud_drops_what_it_cannot_deliver)
 
 CASE(a_qkey_with_its_top_bit_set_means_the_senders_own)
 {
+    struct verbsd_send_wr request;
+    uint64_t wr_id;
+
     connect_new(IBV_QPT_UD);
-    send_datagram(near, far, 8,
-                  WR(SEND, .ah = create_ah(near, far->path), .remote_qpn = far->qp.qp_num,
-                     .remote_qkey = 1U << 31));
+    request = WR(SEND, TO(far, create_ah(near, far->path)));
+    request.remote_qkey = 1U << 31;
+    wr_id = receive(far, 0, 100);
+    SUCCEEDS(near, post(near, 2 * PAGE, 8, request));
+    if (on_this_device(CONTROLLED_QKEY))
+        expect_datagram(near, far, wr_id, 8);
+    NO_COMPLETION(far);
 }
 
 CASE(a_datagram_over_the_mtu_is_not_sent)
