@@ -1,3 +1,4 @@
+#include "daemon/base/interrupt.h"
 #include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/engine.h"
@@ -91,6 +92,7 @@ static int start(const struct options *options, struct error *error)
     /* These change the environment, and so come before the first thread. */
     ibverbs_prepare();
     workers_prepare();
+    interrupts_prepare();
     tasks_start();
     handle_signals();
     reload_prepare(options->config_path);

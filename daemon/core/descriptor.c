@@ -1,11 +1,13 @@
 #include "daemon/core/descriptor.h"
 
+#include "daemon/base/interrupt.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
 static void close_descriptor(struct job *job)
 {
-    close(container_of(job, struct descriptor, job)->fd);
+    close_without_lingering(container_of(job, struct descriptor, job)->fd);
 }
 
 static void free_descriptor(struct job *job)
@@ -21,7 +23,7 @@ struct descriptor *descriptor_adopt(struct account *account, int fd)
     struct descriptor *descriptor = malloc(sizeof(*descriptor));
 
     if (!descriptor) {
-        close(fd);
+        close_without_lingering(fd);
         return NULL;
     }
     *descriptor = (struct descriptor){
@@ -41,6 +43,6 @@ void descriptor_release(struct descriptor *descriptor)
 
 void descriptor_release_now(struct descriptor *descriptor)
 {
-    close_descriptor(&descriptor->job);
+    close(descriptor->fd);
     free_descriptor(&descriptor->job);
 }

@@ -16,5 +16,5 @@ struct descriptor {
 struct descriptor *descriptor_adopt(struct account *account, int fd);
 /* Takes NULL. */
 void descriptor_release(struct descriptor *descriptor);
-/* Closes on the loop, for one that is known not to block. */
+/* Closes on the loop, for one that is known not to block, or under an interrupter. */
 void descriptor_release_now(struct descriptor *descriptor);

@@ -14,6 +14,8 @@
 
 #define REQUIRED_SEALS (F_SEAL_SHRINK | F_SEAL_GROW)
 #define UNMAP_STEP (UINT64_C(2) << 20)
+/* Address space runs out too, so a mapping counts once more for each of these that it spans. */
+#define BYTES_PER_MAPPING (UINT64_C(1) << 30)
 /* A search for a mapping to share gives up after this many, most recently used first. */
 #define MAX_MAPPINGS_SEARCHED 256
 
@@ -68,11 +70,12 @@ static int mapping_new(struct client *client, uint64_t length, size_t pieces,
                        struct mapping **result, struct error *error)
 {
     struct mapping *mapping = malloc(sizeof(*mapping));
+    size_t charge = pieces + length / BYTES_PER_MAPPING;
     int status;
 
     if (!mapping)
         return refuse_no_memory(error);
-    status = client_charge(client, RESOURCE_MAPPINGS, pieces, error);
+    status = client_charge(client, RESOURCE_MAPPINGS, charge, error);
     if (status < 0) {
         free(mapping);
         return status;
@@ -84,7 +87,7 @@ static int mapping_new(struct client *client, uint64_t length, size_t pieces,
             mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
         .length = length,
         .references = 1,
-        .charge = pieces,
+        .charge = charge,
     };
     if (mapping->address == MAP_FAILED) {
         status = refuse_mapping(length, error);
@@ -139,14 +142,15 @@ static int map_pages(const struct extent *extents, size_t count, uint64_t alignm
 static int share_window(const struct extent *extent, struct mapping **result, struct error *error)
 {
     struct list *known = &extent->buffer->mappings;
+    struct extent windows = round_out(extent, MEMORY_WINDOW_SIZE);
     unsigned searched = 0;
     int status;
 
     list_for_each (mapping, known, struct mapping, link) {
         if (++searched > MAX_MAPPINGS_SEARCHED)
             break;
-        if (extent->offset >= mapping->offset &&
-            range_fits(extent->offset - mapping->offset, extent->length, mapping->length)) {
+        /* A larger one would do, but a byte could then keep gigabytes mapped. */
+        if (mapping->offset == windows.offset && mapping->length == windows.length) {
             list_remove(&mapping->link);
             list_prepend(known, &mapping->link);
             mapping->references++;

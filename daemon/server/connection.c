@@ -1,5 +1,6 @@
 #include "daemon/server/connection.h"
 
+#include "daemon/base/interrupt.h"
 #include "daemon/core/activity.h"
 #include "daemon/core/watch.h"
 #include "daemon/datapath/engine.h"
@@ -9,7 +10,6 @@
 #include "daemon/server/wire.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 /* No further request is served while this much of the replies waits to be sent. */
 #define OUTPUT_PAUSE_BYTES 32768
@@ -298,7 +298,7 @@ void connection_open(int fd, const char *tenant)
     int result;
 
     if (!connection) {
-        close(fd);
+        close_without_lingering(fd);
         return;
     }
     client = &connection->client;
@@ -307,12 +307,11 @@ void connection_open(int fd, const char *tenant)
     if (peer_identify(fd, &client->identity, &client->pid) == 0)
         client->account = account_get(&client->identity);
     if (!client->account) {
-        close(fd);
+        close_without_lingering(fd);
         connection_free(connection);
         return;
     }
-    connection->wire.socket = descriptor_adopt(client->account, fd);
-    if (connection->wire.socket) {
+    if (wire_open(&connection->wire, client->account, fd)) {
         result = admit(connection, &error);
         if (result == 0)
             return;

@@ -1,5 +1,7 @@
 #include "daemon/server/socket_file.h"
 
+#include "daemon/base/interrupt.h"
+
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -98,5 +100,5 @@ void socket_file_close(const struct socket_file *file)
 {
     if (is_still_ours(file))
         unlink(file->path);
-    close(file->fd);
+    close_without_lingering(file->fd);
 }

@@ -1,5 +1,7 @@
 #include "daemon/server/wire.h"
 
+#include "daemon/base/interrupt.h"
+#include "daemon/core/settings.h"
 #include "proto/verbsd.pb-c.h"
 
 #include <linux/sockios.h>
@@ -62,12 +64,38 @@ static bool holds_no_descriptors(int fd)
                             !(message.msg_flags & MSG_CTRUNC));
 }
 
-static bool is_overdrawn(const struct client *client)
+static bool far_exceeds(uint64_t used, uint64_t limit)
 {
-    uint64_t used = client->account->used[RESOURCE_DESCRIPTORS];
-    uint64_t limit = client->quota.of[RESOURCE_DESCRIPTORS];
-
     return used > limit && used - limit > MAX_DESCRIPTOR_OVERDRAFT;
+}
+
+/* The quota of a user who was never admitted is 0. */
+static bool is_overdrawn(const struct account *account)
+{
+    return far_exceeds(account->used[RESOURCE_DESCRIPTORS],
+                       account->quota.of[RESOURCE_DESCRIPTORS]) ||
+           far_exceeds(accounts_used(RESOURCE_DESCRIPTORS),
+                       settings_ceilings()->of[RESOURCE_DESCRIPTORS]);
+}
+
+bool wire_open(struct wire *wire, struct account *account, int fd)
+{
+    /* Else a read would drop an out-of-band byte, and close its descriptors on the loop. */
+    setsockopt(fd, SOL_SOCKET, SO_OOBINLINE, &(int){1}, sizeof(int));
+    wire->socket = descriptor_adopt(account, fd);
+    return wire->socket != NULL;
+}
+
+/* The kernel drops the descriptors that find no room. Unlike close(), that flushes no file. */
+static ssize_t receive_without_descriptors(int fd, struct msghdr *message)
+{
+    struct interrupter interrupter = interrupter_start();
+    ssize_t length;
+
+    message->msg_controllen = 0;
+    length = recvmsg(fd, message, MSG_DONTWAIT);
+    interrupter_stop(interrupter);
+    return length;
 }
 
 int wire_receive(struct wire *wire, struct client *client, struct error *error)
@@ -81,19 +109,24 @@ int wire_receive(struct wire *wire, struct client *client, struct error *error)
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof(control)};
+    bool overdrawn = is_overdrawn(client->account);
     ssize_t length;
 
     if (!vector.iov_base)
         return refuse_no_memory(error);
-    if (is_overdrawn(client) && !holds_no_descriptors(wire->socket->fd))
-        return client_charge(client, RESOURCE_DESCRIPTORS, 1, error);
-    length = recvmsg(wire->socket->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (overdrawn)
+        length = receive_without_descriptors(wire->socket->fd, &message);
+    else
+        length = recvmsg(wire->socket->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (length < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
     if (length <= 0) {
         wire->at_end = true;
         return 0;
     }
+    if (overdrawn && (message.msg_flags & MSG_CTRUNC))
+        return refuse(error, EDQUOT, "the quota or ceiling 'descriptors' is passed by more than %d",
+                      MAX_DESCRIPTOR_OVERDRAFT);
     wire->input.end += length;
     return keep_descriptors(wire, &message, error);
 }
@@ -163,6 +196,23 @@ void wire_trim(struct wire *wire)
     }
 }
 
+/* Closing a socket drops the descriptors that wait in it, which can take long. */
+static void close_socket(struct descriptor *socket)
+{
+    shutdown(socket->fd, SHUT_RDWR);
+    if (holds_no_descriptors(socket->fd)) {
+        descriptor_release_now(socket);
+    } else if (is_overdrawn(socket->account)) {
+        /* Behind workers that are stuck, these would pile up until nobody could connect. */
+        struct interrupter interrupter = interrupter_start();
+
+        descriptor_release_now(socket);
+        interrupter_stop(interrupter);
+    } else {
+        descriptor_release(socket);
+    }
+}
+
 void wire_close(struct wire *wire, int code, const char *reason)
 {
     Verbsd__Reply farewell = VERBSD__REPLY__INIT;
@@ -176,12 +226,6 @@ void wire_close(struct wire *wire, int code, const char *reason)
     frame_queue_clear(&wire->input);
     frame_queue_clear(&wire->output);
     release_descriptors(wire);
-
-    /* Closing a socket closes the descriptors that wait in it, which can block. */
-    shutdown(wire->socket->fd, SHUT_RDWR);
-    if (holds_no_descriptors(wire->socket->fd))
-        descriptor_release_now(wire->socket);
-    else
-        descriptor_release(wire->socket);
+    close_socket(wire->socket);
     wire->socket = NULL;
 }

@@ -17,6 +17,8 @@ struct wire {
     bool at_end; /* the client will send no more */
 };
 
+/* Takes `fd`. False if memory ran out. */
+bool wire_open(struct wire *wire, struct account *account, int fd);
 /* Reads once. An error means that the connection cannot go on. */
 int wire_receive(struct wire *wire, struct client *client, struct error *error);
 /* The oldest descriptor that has arrived, or NULL. */
