@@ -94,11 +94,11 @@ static void serve_frame(struct connection *connection)
     struct call *call = &connection->call;
     size_t size;
     const uint8_t *frame = frame_queue_take(&connection->wire.input, &size);
-    const Verbsd__Request *request = request_decode(frame, size);
-    int result;
+    const Verbsd__Request *request;
+    int result = request_decode(frame, size, &request, &call->error);
 
-    if (!request) {
-        client_dismiss(call->client, EPROTO, "a frame does not parse as a Request");
+    if (result < 0) {
+        client_dismiss(call->client, -result, call->error.text);
         return;
     }
     verbsd__reply__init(&call->reply);

@@ -70,13 +70,16 @@
 
 static alignas(max_align_t) char arena[DECODE_ARENA_SIZE];
 static size_t arena_used;
+static bool arena_ran_out;
 
 static void *arena_allocate(void *unused, size_t size)
 {
     void *block = arena + arena_used;
 
-    if (!range_fits(arena_used, size, sizeof(arena)))
+    if (!range_fits(arena_used, size, sizeof(arena))) {
+        arena_ran_out = true;
         return NULL;
+    }
     arena_used = align_up(arena_used + size, alignof(max_align_t));
     return block;
 }
@@ -86,12 +89,20 @@ static void arena_free(void *unused, void *block)
     /* All of it goes at once, before the next request. */
 }
 
-const Verbsd__Request *request_decode(const uint8_t *frame, size_t size)
+int request_decode(const uint8_t *frame, size_t size, const Verbsd__Request **request,
+                   struct error *error)
 {
     static ProtobufCAllocator allocator = {.alloc = arena_allocate, .free = arena_free};
 
     arena_used = 0;
-    return verbsd__request__unpack(&allocator, size, frame);
+    arena_ran_out = false;
+    *request = verbsd__request__unpack(&allocator, size, frame);
+    if (*request)
+        return 0;
+    if (arena_ran_out)
+        return refuse(error, EMSGSIZE, "a request takes more than the limit of %d bytes to decode",
+                      DECODE_ARENA_SIZE);
+    return refuse(error, EPROTO, "a frame does not parse as a Request");
 }
 
 const char *request_name(Verbsd__Request__BodyCase body)
