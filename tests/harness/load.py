@@ -30,7 +30,7 @@ class Load:
 @contextlib.contextmanager
 def load(socket: Any, mode: str, count: int = 0) -> Iterator[Load]:
     """On leaving, the program must end without having met a failure or a wrong byte."""
-    command = [build_path("tests/load/load", "release"), mode, str(count)]
+    command = [str(build_path("tests/load/load", "release")), mode, str(count)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0,
                           env={"VERBSD_SOCKET": str(socket)}) as process:
         try:

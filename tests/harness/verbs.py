@@ -54,6 +54,15 @@ def memfd(size: int, seals: int = SIZE_SEALS) -> int:
     return descriptor
 
 
+def share_sparse(connection: Connection, size: int) -> int:
+    """The handle of a buffer that the test does not map."""
+    descriptor = memfd(size)
+    try:
+        return connection.share_buffer(fd=descriptor).handle
+    finally:
+        os.close(descriptor)
+
+
 class Buffer:
     def __init__(self, connection: Connection, size: int = 4 * PAGE) -> None:
         descriptor = memfd(size)

@@ -198,7 +198,8 @@ static void saturate(unsigned long length)
     struct ibv_wc completions[PAIR_QUEUE_DEPTH];
     struct pair pair;
 
-    pair_open(&pair, length, true);
+    pair_open(&pair, LARGE_BUFFER, true);
+    pair_stretch(&pair, length / LARGE_BUFFER + !!(length % LARGE_BUFFER));
     do {
         int count;
 

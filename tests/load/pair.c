@@ -1,7 +1,7 @@
 #include "tests/load/pair.h"
 
 #include <err.h>
-#include <string.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #define ACCESS                                                                                     \
@@ -72,7 +72,26 @@ void pair_close(struct pair *pair)
     check(verbsd_free_buffer(NULL, pair->far.buffer));
 }
 
-uint64_t pair_random(struct pair *pair, uint64_t limit)
+static void stretch_end(struct end *end, size_t size, size_t times)
+{
+    struct verbsd_extent *extents = calloc(times, sizeof(*extents));
+
+    if (!extents)
+        err(1, "calloc");
+    for (size_t i = 0; i < times; i++)
+        extents[i] = (struct verbsd_extent){end->buffer.id, 0, size};
+    check(verbsd_reg_mr_extents(end->verbsd, end->pd, extents, times, (uintptr_t)end->buffer.addr,
+                                ACCESS, &end->mr));
+    free(extents);
+}
+
+void pair_stretch(struct pair *pair, size_t times)
+{
+    stretch_end(&pair->near, pair->size, times);
+    stretch_end(&pair->far, pair->size, times);
+}
+
+static uint64_t pair_random(struct pair *pair, uint64_t limit)
 {
     pair->random = pair->random * UINT64_C(6364136223846793005) + 1;
     return (pair->random >> 24) % limit;

@@ -29,7 +29,8 @@ int check(int result);
 
 void pair_open(struct pair *pair, size_t size, bool one_connection);
 void pair_close(struct pair *pair);
-uint64_t pair_random(struct pair *pair, uint64_t limit);
+/* Makes each region `times` views of its buffer, so that long messages need little memory. */
+void pair_stretch(struct pair *pair, size_t times);
 
 /* From the near end, with the same place in both buffers. */
 void pair_post(struct pair *pair, enum ibv_wr_opcode opcode, size_t offset, uint32_t length);

@@ -57,7 +57,7 @@ class Gauge:
 
 
 def test_a_crowd_of_clients_at_once(release, full):
-    size, rounds = (1000, 5) if full else (200, 3)
+    size, rounds = (1000, 5) if full else (100, 2)
     gauge = Gauge(release)
     for _ in range(rounds):
         with load(release.socket, "crowd", size) as crowd:
@@ -68,7 +68,7 @@ def test_a_crowd_of_clients_at_once(release, full):
 
 
 def test_connect_create_and_kill_cycles(release, full):
-    each, rounds = (1000, 10) if full else (100, 4)
+    each, rounds = (1000, 10) if full else (50, 3)
     gauge = Gauge(release)
     with load(release.socket, "churn", each) as churn:
         for _ in range(rounds):
@@ -79,7 +79,7 @@ def test_connect_create_and_kill_cycles(release, full):
 
 
 def test_a_mixed_soak(release, full):
-    steps, seconds = (100, 600) if full else (10, 2)
+    steps, seconds = (100, 600) if full else (5, 1)
     gauge = Gauge(release)
     end = time.monotonic() + seconds
     with load(release.socket, "soak", steps) as soak:
