@@ -30,7 +30,8 @@ def test_a_connection_carries_its_terms_and_then_data(server, client, device, ho
     assert pair_of(request.route.source) == (host, listener.port)
     assert pair_of(request.route.destination) == (host, caller.port)
     assert asked.private_data == b"hello".ljust(56, b"\0")
-    assert (asked.responder_resources, asked.initiator_depth, asked.qp_num) == (5, 2, near.qp.number)
+    assert asked.qp_num == near.qp.number
+    assert (asked.responder_resources, asked.initiator_depth) == (5, 2)
     assert (asked.retry_count, asked.rnr_retry_count, asked.flow_control) == (6, 3, 1)
 
     accepted.start(far)

@@ -73,7 +73,8 @@ def test_a_tenant_is_held_to_its_devices_and_fabric():
             held.create_id().set(Option.TOS, 8).set(Option.TOS, 16)
         with refused(errno.EACCES, "pkeys"):
             held.create_id().bind("127.0.0.1")
-        assert held.create_id().resolve("::1", 7471).expect(Event.ADDR_ERROR).status == -errno.EACCES
+        event = held.create_id().resolve("::1", 7471).expect(Event.ADDR_ERROR)
+        assert event.status == -errno.EACCES
 
 
 @pytest.mark.vm
@@ -111,7 +112,8 @@ def test_another_network_namespace_needs_addresses_and_ports():
         with connect_from_another_network(tenant_socket(daemon, "given")) as connection:
             given = Channel(connection)
             for host, port, words in (("192.0.2.2", 9000, "addresses"), ("::", 9000, "addresses"),
-                                      (RXE_ADDRESS, 9002, "ports"), (RXE_ADDRESS, 80, "privileged")):
+                                      (RXE_ADDRESS, 9002, "ports"),
+                                      (RXE_ADDRESS, 80, "privileged")):
                 with refused(errno.EACCES, words):
                     given.listen(host, port)
             listener = given.listen("0.0.0.0", 9000)

@@ -2,6 +2,7 @@
 
 import enum
 import ipaddress
+import itertools
 from typing import Any
 
 from .rpc import Connection, EventSocket, details
@@ -9,6 +10,9 @@ from .verbs import Endpoint, QpState
 
 TCP, UDP = 0x106, 0x111
 AS_MANY_AS_POSSIBLE = 255
+
+# The kernel takes a QP number that it has lately seen for a stale connection.
+_unused_qp_numbers = itertools.count(0x800000)
 
 
 class Option:
@@ -75,7 +79,7 @@ class Id:
 
     def shake(self, step: str, **param: Any) -> None:
         """`step` is "connect", "accept" or "reject"."""
-        self.call(step, param={"qp_num": 0x123, **param})
+        self.call(step, param={"qp_num": next(_unused_qp_numbers), **param})
 
     def expect(self, kind: int) -> Any:
         event = self.channel.expect(kind)

@@ -1,6 +1,6 @@
 cm_device_lib = static_library(
   'cm_device',
-  files('rdmacm.c', 'rdmacm_devices.c', 'soft.c', 'soft_ports.c'),
+  files('local.c', 'rdmacm.c', 'rdmacm_devices.c', 'soft.c', 'soft_ports.c'),
   dependencies: [base, proto, rdmacm, soft_device],
 )
 cm_device = declare_dependency(

@@ -3,6 +3,7 @@
  * leave one alone while a worker uses it, and read all the others.
  */
 #include "daemon/device/cm.h"
+#include "daemon/device/cm/local.h"
 #include "daemon/device/cm/rdmacm_devices.h"
 #include "proto/macros.h"
 
@@ -186,7 +187,8 @@ static int host_bind(struct cm_socket *socket, const union cm_address *address, 
         return 0;
     code = errno;
     /* That is the kernel's word for a port that collides with a wildcard. */
-    if (code == EADDRNOTAVAIL && cm_address_is_wildcard(address) && cm_address_port(address))
+    if (code == EADDRNOTAVAIL && cm_address_port(address) &&
+        (cm_address_is_wildcard(address) || cm_address_is_local(address)))
         code = EADDRINUSE;
     return refuse(error, code, "cannot bind %s: %s", cm_address_format(address, text),
                   code == ENODEV ? "no RDMA device has that address" : strerror(code));

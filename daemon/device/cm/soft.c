@@ -1,4 +1,5 @@
 /* soft0's connection manager. Both ends are in the daemon, so every message arrives at once. */
+#include "daemon/device/cm/local.h"
 #include "daemon/device/cm/soft_ports.h"
 #include "daemon/device/soft/capacity.h"
 #include "daemon/device/soft/port.h"
@@ -151,7 +152,7 @@ static int soft_bind(struct cm_socket *base, const union cm_address *address, st
 {
     char text[CM_ADDRESS_TEXT_SIZE];
 
-    if (!cm_address_is_wildcard(address) && !soft_address_is_local(address))
+    if (!cm_address_is_wildcard(address) && !cm_address_is_local(address))
         return refuse(error, EADDRNOTAVAIL, "%s is not an address of this host",
                       cm_address_format(address, text));
     return soft_claim_bind(&soft(base)->claim, address, error);
@@ -173,7 +174,7 @@ static int soft_resolve_addr(struct cm_socket *base, const union cm_address *des
         target.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     else if (cm_address_is_wildcard(&target))
         target.v6.sin6_addr = in6addr_loopback;
-    if (!soft_address_is_local(&target))
+    if (!cm_address_is_local(&target))
         return tell(socket, (struct cm_event){
                                 .type = RDMA_CM_EVENT_ADDR_ERROR,
                                 .status = -EHOSTUNREACH,

@@ -20,9 +20,6 @@ struct soft_claim {
     struct list link;
 };
 
-/* Loopback, or an address of one of the host's interfaces. */
-bool soft_address_is_local(const union cm_address *address);
-
 int soft_claim_bind(struct soft_claim *claim, const union cm_address *address, struct error *error);
 /* A listener shares its address with nobody. */
 int soft_claim_listen(struct soft_claim *claim, struct error *error);
