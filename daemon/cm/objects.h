@@ -21,7 +21,7 @@ enum cm_state {
     CM_RESOLVING_ROUTE,
     CM_ROUTE_RESOLVED,
     CM_CONNECTING,
-    CM_ANSWERED,
+    CM_ANSWERED, /* from here on it has heard of its peer, or never will */
     CM_REQUESTED,
     CM_ACCEPTED,
     CM_CONNECTED,

@@ -224,6 +224,10 @@ int serve_cm_init_qp_attr(struct call *call, const Verbsd__CmInitQpAttr *request
         return refuse(&call->error, EINVAL, "id %#" PRIx64 " has no device yet", request->id);
     if (request->qp_state < IBV_QPS_INIT || request->qp_state > IBV_QPS_RTS)
         return refuse(&call->error, EINVAL, "an id has attributes for INIT, RTR and RTS only");
+    /* The kernel would answer with the attributes of INIT. */
+    if (request->qp_state != IBV_QPS_INIT && operation.id->space == RDMA_PS_TCP &&
+        operation.id->state < CM_ANSWERED)
+        return refuse(&call->error, EINVAL, "a QP cannot leave INIT before its peer is known");
     operation.attr = (struct ibv_qp_attr){.qp_state = request->qp_state};
     return cm_operation_start(call, &operation);
 }

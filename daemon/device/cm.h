@@ -11,6 +11,8 @@
 #include "daemon/base/error.h"
 #include "proto/cm.h"
 
+#define CM_DEFAULT_PKEY 0xffff
+
 /* Reasons of the InfiniBand REJ message, which RDMA_CM_EVENT_REJECTED has as its status. */
 #define CM_REJECTED_NO_LISTENER 8
 #define CM_REJECTED_BY_PEER 28

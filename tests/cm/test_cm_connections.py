@@ -119,9 +119,14 @@ def test_refusals_say_why(server, client, host):
         unwanted.shake("accept")
 
 
-def test_an_address_without_a_route_can_be_followed_by_another(client, host):
-    caller = client.create_id().resolve("198.51.100.1", 7471)
-    assert -caller.expect(Event.ADDR_ERROR).status in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+def test_an_address_without_a_route_can_be_followed_by_another(client, device, host):
+    caller = client.create_id()
+    if device == "soft0":
+        event = caller.resolve("198.51.100.1", 7471).expect(Event.ADDR_ERROR)
+        assert event.status == -errno.EHOSTUNREACH
+    else:
+        with refused(errno.ENETUNREACH):
+            caller.resolve("198.51.100.1", 7471)
     caller.route_to(host, 7471)
 
 
@@ -147,7 +152,7 @@ def test_calls_out_of_turn_change_nothing(client, host):
     for name in ("bind", "listen", "resolve_addr"):
         with refused(errno.EINVAL, "route-resolved"):
             lone.call(name)
-    with refused(errno.EINVAL):
+    with refused(errno.EINVAL, "peer"):
         lone.call("init_qp_attr", qp_state=QpState.RTR)
 
 

@@ -97,7 +97,7 @@ def test_privileged_ports_need_the_privilege(soft):
 @pytest.mark.vm
 def test_another_network_namespace_needs_addresses_and_ports():
     config = (OPEN_TO_ALL + tenant_section("bare") + tenant_section("given")
-              + f"addresses = {RXE_ADDRESS}\nports = 80, 9000-9001\n")
+              + f"addresses = {RXE_ADDRESS}\nports = 80, 9000-9001\npkeys = 0xffff\n")
     # As in the package, the daemon cannot look into its clients.
     wrapper = ["setpriv", "--bounding-set=-all"]
     with Daemon(config, soft="off", wrapper=wrapper) as daemon, \

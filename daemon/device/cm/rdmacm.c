@@ -164,7 +164,11 @@ static void host_get_route(const struct cm_socket *socket, struct cm_route *rout
         route->path = id->route.path_rec[0];
     route->path.sgid = address->addr.ibaddr.sgid;
     route->path.dgid = address->addr.ibaddr.dgid;
-    route->path.pkey = address->addr.ibaddr.pkey;
+    if (!route->has_path)
+        route->path.pkey = address->addr.ibaddr.pkey;
+    /* On RoCE the kernel gives an address no P_Key, and its path the default one. */
+    if (!route->path.pkey)
+        route->path.pkey = htons(CM_DEFAULT_PKEY);
 }
 
 static int host_set_option(struct cm_socket *socket, int option, uint8_t value, struct error *error)

@@ -9,7 +9,6 @@
 
 #define DEFAULT_ACK_TIMEOUT 14 /* 67 ms */
 #define MAX_RETRIES 7
-#define FULL_MEMBER_PKEY 0xffff
 
 enum phase {
     PHASE_ALONE,
@@ -118,7 +117,7 @@ static void soft_get_route(const struct cm_socket *base, struct cm_route *route)
     strcpy(route->device, "soft0");
     route->port_num = SOFT_PORT;
     route->path.sgid = soft_gid(0);
-    route->path.pkey = htons(FULL_MEMBER_PKEY);
+    route->path.pkey = htons(CM_DEFAULT_PKEY);
     if (socket->destination.any.sa_family != AF_UNSPEC)
         route->path.dgid = soft_gid(0);
     route->has_path = socket->has_path;
