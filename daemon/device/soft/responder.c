@@ -101,7 +101,8 @@ static bool find_srq(struct response *response)
             return soft_fault_public(response->fault, "its XRC domain has no SRQ %u", number);
     }
     response->srq = srq;
-    response->pd = soft_receiving_pd(qp, srq);
+    /* An SRQ's PD guards only its receives, except for an XRC target, which has none. */
+    response->pd = qp->type == IBV_QPT_XRC_RECV ? srq->pd : qp->pd;
     return true;
 }
 
@@ -211,8 +212,8 @@ static enum soft_outcome transfer(struct response *response)
 static enum soft_outcome respond_to_send(struct response *response)
 {
     enum ibv_wc_status status =
-        soft_open_receive(response->pd, response->receive, response->message->local.length,
-                          &response->memory, response->fault);
+        soft_open_receive(soft_receiving_pd(response->qp, response->srq), response->receive,
+                          response->message->local.length, &response->memory, response->fault);
 
     if (status == IBV_WC_SUCCESS)
         return transfer(response);
