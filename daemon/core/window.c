@@ -13,13 +13,21 @@ static void commit(struct mw *mw)
     mw->rkey = mw->next_rkey;
 }
 
-void window_change_posted(struct mw *mw, uint64_t change, struct mr *mr, uint32_t rkey)
+uint64_t window_change_posted(struct mw *mw, uint64_t change, struct mr *mr, uint32_t rkey)
 {
     if (mw->change && mw->uses[MW_BINDING].to)
         commit(mw);
     mw->change = change;
     mw->next_rkey = mw->key_index << 8 | (rkey & 0xff);
     object_use(&mw->object, MW_BINDING, mr ? &mr->object : NULL);
+    return mw->uses[MW_BOUND].to ? mw->uses[MW_BOUND].to->handle : 0;
+}
+
+void window_roll_back(struct mw *mw, uint64_t former_mr, uint32_t former_rkey)
+{
+    window_change_finished(mw, mw->change, false);
+    object_use(&mw->object, MW_BOUND, object_lookup(mw->object.client, former_mr, KIND_MR));
+    mw->rkey = former_rkey;
 }
 
 void window_change_finished(struct mw *mw, uint64_t change, bool succeeded)

@@ -24,8 +24,13 @@ struct mw {
 };
 
 struct mw *window_by_rkey(const struct context *context, uint32_t rkey);
-/* `mr` is NULL for a request that unbinds. */
-void window_change_posted(struct mw *mw, uint64_t change, struct mr *mr, uint32_t rkey);
+/*
+ * `mr` is NULL for a request that unbinds. Earlier changes are presumed to succeed. Returns the
+ * handle of the MR that the window is then bound to, or 0.
+ */
+uint64_t window_change_posted(struct mw *mw, uint64_t change, struct mr *mr, uint32_t rkey);
+/* A change failed, and with it all that followed it. `former_mr` is what its posting returned. */
+void window_roll_back(struct mw *mw, uint64_t former_mr, uint32_t former_rkey);
 void window_change_finished(struct mw *mw, uint64_t change, bool succeeded);
 /* A peer's send invalidated it. */
 void window_invalidated(struct mw *mw, uint32_t rkey);

@@ -149,7 +149,8 @@ void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
     } else if (change.mw) {
         slot->window = change.mw->object.handle;
         queue->window_changes++;
-        window_change_posted(change.mw, wr.wr_id, change.mr, change.rkey);
+        slot->former_mr = window_change_posted(change.mw, wr.wr_id, change.mr, change.rkey);
+        slot->former_rkey = change.mw->rkey;
     }
 }
 

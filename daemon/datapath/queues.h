@@ -63,7 +63,9 @@ struct cq {
 /* What the daemon remembers of a request that the device has. */
 struct send_slot {
     uint64_t wr_id;
-    uint64_t window; /* the handle of the MW that it binds or invalidates, or 0 */
+    uint64_t window;    /* the handle of the MW that it binds or invalidates, or 0 */
+    uint64_t former_mr; /* what that MW was before */
+    uint32_t former_rkey;
     uint8_t opcode;
     bool reported; /* the device never got it, and its completion is already out */
 };

@@ -29,15 +29,21 @@ static void show_retired(struct work_queue *queue)
 
 static void finish_window_change(struct work_queue *queue, uint32_t index, bool succeeded)
 {
-    uint64_t handle = queue->send_slots[index & queue->slot_mask].window;
+    const struct send_slot *slot = &queue->send_slots[index & queue->slot_mask];
+    uint64_t change = cookie_for(queue, index);
     struct mw *mw;
 
-    if (!handle)
+    if (!slot->window)
         return;
     queue->window_changes--;
-    mw = object_lookup(queue->owner->client, handle, KIND_MW);
-    if (mw)
-        window_change_finished(mw, cookie_for(queue, index), succeeded);
+    mw = object_lookup(queue->owner->client, slot->window, KIND_MW);
+    if (!mw)
+        return;
+    /* A later change in this same queue took this one for done, and is now flushed. */
+    if (!succeeded && mw->change != change && cookie_for(queue, mw->change) == mw->change)
+        window_roll_back(mw, slot->former_mr, slot->former_rkey);
+    else
+        window_change_finished(mw, change, succeeded);
 }
 
 /* Retires request `last`, and the unsignaled ones before it, which must have succeeded. */
