@@ -25,6 +25,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--no-vm", action="store_true", help="leave out the virtual machine's tests")
+    parser.addoption("--model-seeds", type=int, default=4, help="runs of the model test")
     parser.addoption("--full-load", action="store_true", help="run tests/load at its full sizes")
 
 
