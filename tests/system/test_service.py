@@ -164,8 +164,9 @@ def test_a_quota_is_hit_and_then_freed(service):
         wait_until(lambda: second.usage()["pds"].used == 1)
         second.alloc_pd(handle=context)
 
-    (entry,) = [entry for entry in journal() if "pds" in entry["MESSAGE"] and "VERBSD_CLIENT_UID" in entry]
-    assert (entry["VERBSD_CLIENT_UID"], entry["VERBSD_CLIENT_PID"]) == (str(MEMBER_UID), str(os.getpid()))
+    (entry,) = [entry for entry in journal() if "pds" in entry["MESSAGE"]
+                and entry.get("VERBSD_CLIENT_UID") == str(MEMBER_UID)]
+    assert entry["VERBSD_CLIENT_PID"] == str(os.getpid())
 
 
 def test_tenants_of_equal_uid_cannot_see_or_starve_each_other(service):
