@@ -9,8 +9,8 @@ from harness import build_path, run
 
 DEEP_FUNCTIONS = {
     "config": ["config_print", "parse_address"],
-    "requests": ["serve_post_send", "soft_accept", "soft_establish", "retire_completion"],
-    "rings": ["post_from_ring", "cq_ring_overrun", "window_change_finished"],
+    "requests": ["soft_open_receive", "soft_bind_window", "soft_establish", "soft_reject"],
+    "rings": ["on_doorbells", "cq_ring_overrun", "window_invalidated", "fail_send"],
 }
 
 
