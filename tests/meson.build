@@ -8,7 +8,5 @@ subdir('faults')
 subdir('cm')
 subdir('bench')
 subdir('system')
-if get_option('fuzz')
-  subdir('fuzz')
-endif
+subdir('fuzz')
 subdir('load')

@@ -1,9 +1,23 @@
+host_sources = files('compose.c', 'host.c', 'scene.c')
+
+if not get_option('fuzz')
+  # Never built: it tells clang-tidy how to read these files.
+  static_library(
+    'fuzz-lint',
+    host_sources,
+    files('fuzz-config.c', 'fuzz-requests.c', 'fuzz-rings.c'),
+    dependencies: server,
+    build_by_default: false,
+  )
+  subdir_done()
+endif
+
 # Only the daemon's branches guide the fuzzers, and count as coverage.
 unguided = '-fno-sanitize=fuzzer-no-link'
 
 fuzz_host = static_library(
   'fuzz-host',
-  files('compose.c', 'host.c', 'scene.c'),
+  host_sources,
   c_args: unguided,
   dependencies: server,
 )
