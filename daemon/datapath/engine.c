@@ -22,6 +22,7 @@
 static uv_prepare_t before_poll;
 static uv_idle_t keep_awake;
 static uv_timer_t device_timer;
+static struct list qps_with_held_events = LIST_INITIALIZER(qps_with_held_events);
 static uint64_t timer_deadline_ns;
 static uint64_t interrupted_ns; /* when the last turn ended with work left, or 0 */
 
@@ -54,6 +55,44 @@ static void serve_cqs(uint64_t linger_ns)
     }
 }
 
+/* A program takes these to mean that the queue's completions are in its CQ, so those go first. */
+static bool marks_end_of_work(const struct object *object, enum ibv_event_type type)
+{
+    /* A QP that its device would not destroy has no owner, and may have outlived its CQs. */
+    return object->class->kind == KIND_QP && object->owner.to &&
+           (type == IBV_EVENT_SQ_DRAINED || type == IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+static void hold_event(struct qp *qp, enum ibv_event_type type)
+{
+    if (type == IBV_EVENT_SQ_DRAINED)
+        qp->held.drained = true;
+    else
+        qp->held.last_wqe = true;
+    if (!list_is_linked(&qp->held.link))
+        list_append(&qps_with_held_events, &qp->held.link);
+}
+
+static void send_held_event(struct qp *qp, bool *is_held, struct cq *cq, enum ibv_event_type type)
+{
+    if (!*is_held)
+        return;
+    *is_held = false;
+    if (cq)
+        cq_catch_up(cq);
+    context_send_event(&qp->object, type, 0, NULL);
+}
+
+static void send_held_events(void)
+{
+    while (!list_is_empty(&qps_with_held_events)) {
+        struct qp *qp = container_of(list_shift(&qps_with_held_events), struct qp, held.link);
+
+        send_held_event(qp, &qp->held.drained, qp->send.cq, IBV_EVENT_SQ_DRAINED);
+        send_held_event(qp, &qp->held.last_wqe, qp->recv_cq, IBV_EVENT_QP_LAST_WQE_REACHED);
+    }
+}
+
 /* True if there is more to do, or to poll for. */
 static bool run_round(uint64_t *deadline_ns)
 {
@@ -63,6 +102,7 @@ static bool run_round(uint64_t *deadline_ns)
 
     serve_lanes(linger_ns);
     progress = devices_progress(round_ns, deadline_ns);
+    send_held_events();
     had_cqs = !list_is_empty(&hot_cqs);
     serve_cqs(linger_ns);
     wait_policy_end_round(progress == DEVICE_IDLE);
@@ -127,6 +167,7 @@ void engine_catch_up(void)
             break;
     }
     serve_cqs(UINT64_MAX);
+    send_held_events();
 }
 
 static void on_async_event(void *context_user, const struct device_event *event)
@@ -140,6 +181,8 @@ static void on_async_event(void *context_user, const struct device_event *event)
         /* The client hears of it after the completions that did fit. */
         ((struct cq *)object)->device_overrun = true;
         cq_heat((struct cq *)object);
+    } else if (marks_end_of_work(object, event->type)) {
+        hold_event((struct qp *)object, event->type);
     } else {
         context_send_event(object, event->type, event->port, event->reason);
     }

@@ -124,6 +124,11 @@ struct qp {
         uint16_t pkey_index;
         uint8_t port;
     } path;
+    /* Events that wait for the completions before them. */
+    struct {
+        struct list link;
+        bool drained, last_wqe;
+    } held;
     struct list groups; /* multicast */
     struct edge uses[3];
 };

@@ -45,6 +45,7 @@ static int destroy_qp(struct object *object, struct error *error)
 
 static void close_queues(struct object *object)
 {
+    list_remove(&((struct qp *)object)->held.link);
     work_queue_close(&((struct qp *)object)->send);
     work_queue_close(&((struct qp *)object)->recv);
 }

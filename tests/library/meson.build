@@ -9,6 +9,7 @@ foreach name : [
   'busy',
   'cleanup',
   'daemon_loss',
+  'event_order',
   'forking',
   'scripted',
   'string_forms',

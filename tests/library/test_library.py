@@ -25,7 +25,7 @@ def test_example(daemon, device):
     wait_until_empty(daemon)
 
 
-@pytest.mark.parametrize("name", ["cleanup", "forking", "submitting"])
+@pytest.mark.parametrize("name", ["cleanup", "event_order", "forking", "submitting"])
 def test_cases(cmocka, daemon, name):
     cmocka([program(name)], env=daemon.env)
 
