@@ -242,8 +242,13 @@ static bool never(const void *subject)
 void transport_look(struct verbsd *connection)
 {
     struct pollfd wanted = {.fd = connection->socket.fd, .events = POLLRDHUP};
+    int cancel_state, ready;
 
-    if (poll(&wanted, 1, 0) <= 0)
+    /* Posts and polls are no cancellation points: their callers hold locks. */
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    ready = poll(&wanted, 1, 0);
+    pthread_setcancelstate(cancel_state, NULL);
+    if (ready <= 0)
         return;
     connection_lock(connection);
     transport_wait(connection, never, NULL, deadline_after(FAREWELL_WAIT_MS));

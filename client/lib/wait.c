@@ -1,5 +1,6 @@
 #include "client/lib/wait.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <time.h>
 
@@ -57,14 +58,24 @@ bool wait_for_daemon(struct ring_wake_page *page, uint32_t turn)
     return true;
 }
 
+/* The caller may hold a queue's lock, which a cancellation would never give back. */
+static void sleep_uncancelled(uint64_t duration)
+{
+    int cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    sleep_ns(duration);
+    pthread_setcancelstate(cancel_state, NULL);
+}
+
 void wait_for_thread(uint32_t turn)
 {
     if (turn < THREAD_SPINS)
         cpu_relax();
     else if (turn < THREAD_SPINS + THREAD_YIELDS)
         sched_yield();
-    else
-        sleep_ns(THREAD_SLEEP_NS); /* A yield would not let a thread of lower priority run. */
+    else /* A yield would not let a thread of lower priority run. */
+        sleep_uncancelled(THREAD_SLEEP_NS);
 }
 
 void wait_between_polls(uint64_t waited_ns)

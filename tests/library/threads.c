@@ -223,12 +223,51 @@ static void blocking_calls_and_submits_mix(void **state)
     assert_int_equal(verbsd_destroy(client->verbsd, client->context.id, 0, NULL), 3);
 }
 
+/* Works with a cancellation pending, for longer than the library goes without a system call. */
+static void *work_while_cancelled(void *argument)
+{
+    struct shared *shared = argument;
+    verbsd_cq cq = {shared->cq};
+    verbsd_qp qp = {.id = shared->qp};
+    struct ibv_wc completion;
+
+    pthread_cancel(pthread_self());
+    for (uint64_t end = monotonic_ns() + 100 * NS_PER_MS; monotonic_ns() < end;) {
+        int count;
+
+        require(!post_write(shared->client, qp, 1));
+        while (!(count = verbsd_poll_cq(shared->client->verbsd, cq, 1, &completion)))
+            require(!verbsd_req_notify_cq(shared->client->verbsd, cq, 0));
+        require(count == 1);
+    }
+    shared->done = true;
+    return NULL;
+}
+
+/* Callers hold locks around these, as ibv_start_poll() does. Resizing makes a poll sleep. */
+static void posting_and_polling_are_no_cancellation_points(void **state)
+{
+    static struct shared shared;
+    struct client *client = shared.client = *state;
+    struct loop loop = {0};
+    pthread_t thread;
+
+    expect_ok(loop_open(client, DEPTH, &loop));
+    shared.cq = loop.cq.id;
+    shared.qp = loop.qp.id;
+    require(!pthread_create(&thread, NULL, work_while_cancelled, &shared));
+    while (pthread_tryjoin_np(thread, NULL) == EBUSY)
+        expect_ok(verbsd_resize_cq(client->verbsd, loop.cq, DEPTH));
+    assert_true(shared.done);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         client_test(posting_polling_and_resizing_lose_nothing),
         client_test(destroying_is_safe_beside_posting_and_polling),
         client_test(blocking_calls_and_submits_mix),
+        client_test(posting_and_polling_are_no_cancellation_points),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
