@@ -226,6 +226,8 @@ static int try_adopt(uint64_t address, size_t length, bool writable, struct hold
     result = check_range();
     if (result == 0)
         result = plan.count > capacity ? (int)plan.count : carry_out_plan(hold);
+    if (result == 0)
+        pages_warn_if_unlocked();
     pthread_mutex_unlock(&store_lock);
     return result;
 }

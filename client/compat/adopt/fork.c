@@ -40,11 +40,6 @@ static atomic_int lending;
 /* Orders the jobs on lent pages. It nests in store_lock, which is held all through the fork. */
 static pthread_mutex_t lending_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void complain(const char *message)
-{
-    system_call(SYS_write, STDERR_FILENO, message, strlen(message));
-}
-
 static bool is_near(uint64_t address, uint64_t other)
 {
     return address + OWN_REACH > other && address < other + OWN_REACH;
@@ -157,8 +152,9 @@ static void run_or_abort(quiet_job *job)
 {
     for (unsigned attempt = 0; loan_is_open() && quiet_run(job, NULL) < 0; attempt++) {
         if (attempt == RETRIES) {
-            complain("verbsd: cannot share registered memory again after fork: out of memory, "
-                     "descriptors or processes\n");
+            system_complain(
+                "verbsd: cannot share registered memory again after fork: out of memory, "
+                "descriptors or processes\n");
             abort();
         }
         system_sleep(RETRY_DELAY_NS);
@@ -185,6 +181,7 @@ static void in_parent(void)
         atomic_store(&lending, 0);
         pthread_mutex_unlock(&lending_lock);
         system_call(SYS_futex, &lending, FUTEX_WAKE_PRIVATE, INT_MAX);
+        pages_warn_if_unlocked();
     }
     snapshot_finish();
     pthread_mutex_unlock(&store_lock);
@@ -197,8 +194,8 @@ static void in_child(void)
 
     if (child_error < 0 || snapshot_install() < 0 ||
         (loan_is_open() && quiet_run(loan_keep, NULL) < 0)) {
-        complain("verbsd: cannot copy registered memory for a forked child, which exits; "
-                 "use posix_spawn\n");
+        system_complain("verbsd: cannot copy registered memory for a forked child, which exits; "
+                        "use posix_spawn\n");
         _exit(127);
     }
     snapshot_finish();

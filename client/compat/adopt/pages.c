@@ -73,17 +73,48 @@ UNINSTRUMENTED void pages_copy(void *destination, const void *source, uint64_t l
 }
 
 /*
+ * Half of the limit is left for the program's own use. Only the kernel knows how much is locked
+ * already and whether the limit binds this process, so it is asked to lock that much address space.
+ */
+static bool can_afford_lock(uint64_t length)
+{
+    struct rlimit limit = {0};
+    long probe;
+
+    system_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
+    if (limit.rlim_cur >= STORE_MAX_LENGTH)
+        return true;
+    length += limit.rlim_cur / 2;
+    probe = system_call(SYS_mmap, 0, length, PROT_NONE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
+    if (probe >= 0)
+        system_call(SYS_munmap, probe, length);
+    return probe >= 0;
+}
+
+/*
  * MADV_DONTNEED would leave shared pages as they are, though callers count on zeros. On locked
- * pages it fails instead. Half of the limit is left for the program's own use.
+ * pages it fails instead.
  */
 static void lock_if_affordable(struct span span)
 {
     static bool unknown_call; /* Valgrind warns at each attempt */
-    struct rlimit limit = {0};
+    long result = -ENOMEM;
 
-    system_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
-    if (!unknown_call && store.held_bytes <= limit.rlim_cur / 2)
-        unknown_call = system_call(SYS_mlock2, span.address, span.length, MLOCK_ONFAULT) == -ENOSYS;
+    if (!unknown_call && can_afford_lock(span.length))
+        result = system_call(SYS_mlock2, span.address, span.length, MLOCK_ONFAULT);
+    unknown_call |= result == -ENOSYS;
+    store.has_unlocked_pages |= result < 0;
+}
+
+void pages_warn_if_unlocked(void)
+{
+    if (!store.has_unlocked_pages || store.has_warned)
+        return;
+    store.has_warned = true;
+    system_complain("verbsd: warning: not all registered memory can be locked, so MADV_DONTNEED "
+                    "(as jemalloc uses it) will not zero it; deregister memory before freeing it, "
+                    "or raise ulimit -l to twice what is registered\n");
 }
 
 int pages_map(struct span span)

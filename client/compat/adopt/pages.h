@@ -37,6 +37,9 @@ void pages_release(struct interval pages, uint64_t address);
 /* Copies from the store into zeroed memory, leaving holes untouched. */
 int pages_read(struct span span, uint64_t destination);
 
+/* Says once that MADV_DONTNEED would keep the contents of some pages. Not for quiet jobs. */
+void pages_warn_if_unlocked(void);
+
 /* The rest are for quiet jobs. */
 
 /* Maps the store over the span. */

@@ -89,6 +89,11 @@ static inline void system_restore_signals(uint64_t mask)
     system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof(mask));
 }
 
+static inline void system_complain(const char *message)
+{
+    system_call(SYS_write, STDERR_FILENO, message, __builtin_strlen(message));
+}
+
 static inline void system_sleep(uint64_t nanoseconds)
 {
     struct timespec duration = {.tv_sec = nanoseconds / NS_PER_S,
