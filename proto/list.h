@@ -63,6 +63,15 @@ static inline struct list *list_shift(struct list *head)
     return first;
 }
 
+/* Moves the first link of a list that is not empty to the back, and returns it. */
+static inline struct list *list_rotate(struct list *head)
+{
+    struct list *first = list_shift(head);
+
+    list_append(head, first);
+    return first;
+}
+
 #define list_first(head, type, member) container_of((head)->next, type, member)
 
 /* Both declare `item`. The safe one lets the body remove `item`, and no other. */

@@ -11,7 +11,8 @@
 #define THREAD_YIELDS 64
 #define THREAD_SLEEP_NS (50 * NS_PER_US)
 #define BUSY_POLL_NS (200 * NS_PER_US)
-#define LONGEST_POLL_SLEEP_NS NS_PER_MS
+/* Long enough that a thousand waiting clients leave the processors to the daemon. */
+#define LONGEST_POLL_SLEEP_NS (32 * NS_PER_MS)
 
 static void sleep_ns(uint64_t duration)
 {

@@ -158,22 +158,14 @@ static bool take_kicks(struct lane *lane)
     return taken > 0;
 }
 
-/* Moves the first hot queue to the back, and gives it. */
-static struct work_queue *next_queue(struct lane *lane)
-{
-    struct list *link = list_shift(&lane->hot_queues);
-
-    list_append(&lane->hot_queues, link);
-    return container_of(link, struct work_queue, hot_link);
-}
-
 bool lane_serve(struct lane *lane, uint64_t linger_ns)
 {
     bool worked = take_kicks(lane);
     const struct list *last = lane->hot_queues.previous;
 
     for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&lane->hot_queues); i++) {
-        struct work_queue *queue = next_queue(lane);
+        struct work_queue *queue =
+            container_of(list_rotate(&lane->hot_queues), struct work_queue, hot_link);
 
         worked |= work_queue_serve(queue, linger_ns);
         if (&queue->hot_link == last)

@@ -3,6 +3,7 @@ datapath_lib = static_library(
   files(
     'completion.c',
     'cq_ring.c',
+    'device_events.c',
     'engine.c',
     'failure.c',
     'heat.c',

@@ -98,14 +98,15 @@ void wait_policy_meet(struct lane *lane, bool worked)
          is_neighbour && round_ns < lane->takes_turns_until_ns);
 }
 
-void wait_policy_end_round(bool devices_idle)
+bool wait_policy_end_round(bool devices_idle)
 {
     struct pollfd loop = {.fd = uv_backend_fd(uv_default_loop()), .events = POLLIN};
 
     if (!napping || !devices_idle || sends_posted != sends_at_round)
-        return;
+        return false;
     napping = sends_posted - sends_at_nap >= SENDS_WORTH_A_NAP;
     sends_at_nap = sends_posted;
     if (napping)
         ppoll(&loop, 1, &(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    return napping;
 }

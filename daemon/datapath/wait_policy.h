@@ -19,5 +19,5 @@ void wait_policy_start(void);
 uint64_t wait_policy_begin_round(void);
 /* For each hot lane in the round: trades hints with its client. */
 void wait_policy_meet(struct lane *lane, bool worked);
-/* May nap, but not through an event on the loop. */
-void wait_policy_end_round(bool devices_idle);
+/* May nap, but not through an event on the loop. True if it did. */
+bool wait_policy_end_round(bool devices_idle);

@@ -2,7 +2,7 @@
 #include "daemon/base/text.h"
 #include "daemon/core/hotplug.h"
 #include "daemon/core/settings.h"
-#include "daemon/datapath/engine.h"
+#include "daemon/datapath/device_events.h"
 #include "daemon/verbs/verbs.h"
 
 #include <endian.h>
@@ -128,8 +128,8 @@ static int open_context(struct call *call)
 {
     struct context *context = call->subject;
 
-    return context->ops->open_context(context->device, call->client->account->id, &engine_host,
-                                      context, &context->hw, &call->error);
+    return context->ops->open_context(context->device, call->client->account->id,
+                                      &device_events_host, context, &context->hw, &call->error);
 }
 
 static int close_unwatched(struct call *call)

@@ -11,6 +11,7 @@ from bench.results import Figures
 from harness import Daemon, build_path, wait_until
 
 TIMEOUT = 300
+CALIBRATION_TRIES = 5
 CONFIG = """
 [daemon]
 log_level = warning
@@ -95,20 +96,29 @@ def is_listening(port: int) -> bool:
     return re.search(rf":{port:04X} \S+ 0A ", tables) is not None
 
 
-def perftest(prefix: Sequence[str], tool: str, *options: object) -> list[float]:
-    """Runs both ends, and gives the client's row of results."""
+def run_both_ends(prefix: Sequence[str], tool: str, *options: object) -> str:
     port = free_port()
     command = [*prefix, tool, "-F", "-p", str(port), *map(str, options)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: is_listening(port), f"{tool} to listen")
-            output = subprocess.check_output([*command, "127.0.0.1"], text=True, timeout=TIMEOUT,
-                                             stderr=subprocess.STDOUT)
+            client = subprocess.run([*command, "127.0.0.1"], text=True, timeout=TIMEOUT,
+                                    stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             server.wait(TIMEOUT)
         finally:
             server.terminate()
-    row = re.findall(r"^ *\d+\s+\d+\s+\d+\.\d.*$", output, re.MULTILINE)[-1]
-    return [float(cell) for cell in row.split()]
+    return client.stdout
+
+
+def perftest(prefix: Sequence[str], tool: str, *options: object) -> list[float]:
+    """The client's row of results. A run in which perftest cannot calibrate its clock has none."""
+    for _ in range(CALIBRATION_TRIES):
+        output = run_both_ends(prefix, tool, *options)
+        if "Correlation coefficient" not in output:
+            break
+    rows = re.findall(r"^ *\d+\s+\d+\s+\d+\.\d.*$", output, re.MULTILINE)
+    assert rows, f"{tool} gave no result:\n{output}"
+    return [float(cell) for cell in rows[-1].split()]
 
 
 def perftest_latency(prefix: Sequence[str], tool: str, *options: object) -> Figures:

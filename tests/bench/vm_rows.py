@@ -2,8 +2,8 @@
 
 from typing import Iterator
 
-from bench.programs import (daemon, figures_of, perftest_bandwidth, perftest_latency, program,
-                            through)
+from bench.programs import (daemon, figures_of, measure, perftest_bandwidth, perftest_latency,
+                            program, through)
 from bench.results import Figures, Result, in_turns, latency, rate
 from harness import Daemon
 
@@ -14,7 +14,9 @@ REPEATS = 3
 
 def soft_against_rxe(server: Daemon) -> Iterator[Result]:
     rxe, soft = ("-d", "rxe0", "-x", GID_INDEX), ("-d", "soft0")
-    rxe_rate, soft_rate, rxe_time, soft_time = in_turns(
+    copy, echo, rxe_rate, soft_rate, rxe_time, soft_time = in_turns(
+        lambda: measure(None, "memcpy", SIZE),
+        lambda: measure(None, "socket-echo", 0, 1),
         lambda: perftest_bandwidth([], "ib_write_bw", *rxe, "-s", SIZE, "-n", 1000),
         lambda: perftest_bandwidth(through(server), "ib_write_bw", *soft, "-s", SIZE, "-n", 5000),
         lambda: perftest_latency([], "ib_send_lat", *rxe, "-n", 2000),
@@ -22,6 +24,9 @@ def soft_against_rxe(server: Daemon) -> Iterator[Result]:
         repeats=REPEATS)
     yield rate("VM: ib_write_bw on soft0, 64 KiB", soft_rate, "rxe", rxe_rate, 10, SIZE)
     yield latency("VM: ib_send_lat on soft0", soft_time, "rxe", rxe_time, 0.5)
+    # What bounds the two above on an emulated processor.
+    yield rate("VM: ib_write_bw on soft0, 64 KiB", soft_rate, "memcpy", copy, 0.9, SIZE)
+    yield latency("VM: ib_send_lat on soft0", soft_time, "socket echo", echo, 1)
 
 
 def loopback(server: Daemon | None, size: int, depth: int) -> Figures:

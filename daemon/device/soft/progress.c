@@ -68,10 +68,8 @@ static void wake_srq_waiters(struct soft_device *device)
     if (list_is_empty(stocked))
         return;
 
-    struct list *link = list_shift(stocked);
-
-    list_append(stocked, link);
-    soft_wake_srq_waiters(container_of(link, struct soft_srq, stocked_link), WAKE_UPS_PER_SRQ);
+    soft_wake_srq_waiters(container_of(list_rotate(stocked), struct soft_srq, stocked_link),
+                          WAKE_UPS_PER_SRQ);
 }
 
 enum device_progress soft_progress(struct device *device, uint64_t now_ns, uint64_t *deadline_ns)
