@@ -86,7 +86,7 @@ def test_manual_pages_cover_every_command_and_option(tree):
 
 def test_the_library_page_names_real_calls(tree):
     calls = re.findall(r"verbsd_\w+\(", manual(tree, "man3/libverbsd.3"))
-    header = (tree / "include/verbsd.h").read_text()
+    header = "".join(path.read_text() for path in (tree / "include").glob("verbsd*.h"))
     assert calls
     assert [call for call in calls if call not in header] == []
 
