@@ -44,8 +44,7 @@ def writes() -> Iterator[Result]:
 
 def pingpong() -> Iterator[Result]:
     for cpus, where in ((CPUS, "two cores"), (CPUS[:1], "one core")):
-        # ib_write_lat spins on memory, so on one core each message waits for the scheduler's tick.
-        for tool in ("ib_send_lat", "ib_write_lat") if len(cpus) > 1 else ("ib_send_lat",):
+        for tool in ("ib_send_lat", "ib_write_lat"):
             with daemon(on(*cpus)) as server:
                 echo, own = in_turns(
                     lambda: measure(None, "socket-echo", *CPUS),

@@ -78,10 +78,8 @@ def paused(server: Daemon, *arguments: object) -> Iterator[Paused]:
         assert process.wait(TIMEOUT) == 0, f"{command} failed"
 
 
-def through(server: Daemon | None) -> list[str]:
-    """What to put before a command for it to use the drop-in; nothing for the system's library."""
-    if not server:
-        return []
+def through(server: Daemon) -> list[str]:
+    """What to put before a command for it to use the drop-in."""
     return [program("client/cli/verbsctl"), "--socket", str(server.socket), "run", "--"]
 
 
