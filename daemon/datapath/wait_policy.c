@@ -20,6 +20,7 @@
 #define SENDS_WORTH_A_NAP 12
 
 #define TIME_SLICE_NS (100 * NS_PER_US)
+/* The default would double a nap. */
 #define TIMER_SLACK_NS NS_PER_US
 
 static uint32_t own_cpu; /* + 1, as in the wake page */
@@ -29,7 +30,10 @@ static uint64_t last_neighbour, last_neighbour_ns;
 static bool napping;
 static uint64_t sends_at_round, sends_at_nap;
 
-/* From Linux 6.12 on, a short slice lets a woken thread go first. Its share stays the same. */
+/*
+ * From Linux 6.12 on, a short slice puts a woken thread ahead of the clients that share its
+ * processor. Its share of the time stays the same. It matters on one core; a sandbox may refuse it.
+ */
 static void ask_for_short_slice(void)
 {
     struct {

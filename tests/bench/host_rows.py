@@ -36,7 +36,7 @@ def writes() -> Iterator[Result]:
             lambda: measure(server, "writes", 8, 1),
             lambda: measure(server, "writes", 8, PIPELINE),
             lambda: measure(None, "memcpy", MIB),
-            lambda: measure(server, "writes", MIB, 8))
+            lambda: measure(server, "writes", MIB, 8), repeats=9)
     yield latency("8-byte write, post to completion", single, "shared-memory echo", echo, 4)
     yield rate("8-byte writes, pipelined", pipelined, "shared-memory echo", echo, 1)
     yield rate("1 MiB writes", large, "memcpy", copy, 0.9, MIB)
@@ -44,11 +44,12 @@ def writes() -> Iterator[Result]:
 
 def pingpong() -> Iterator[Result]:
     for cpus, where in ((CPUS, "two cores"), (CPUS[:1], "one core")):
+        count = 10000 if len(cpus) > 1 else 1000  # there a message may take a whole time slice
         for tool in ("ib_send_lat", "ib_write_lat"):
             with daemon(on(*cpus)) as server:
                 echo, own = in_turns(
                     lambda: measure(None, "socket-echo", *CPUS),
-                    lambda: perftest_latency([*on(*cpus), *through(server)], tool, "-n", 10000))
+                    lambda: perftest_latency([*on(*cpus), *through(server)], tool, "-n", count))
             yield latency(f"{tool}, {where}, one way", own, "socket echo", echo, 1)
             yield Result(f"{tool}, {where}, 99th percentile", "us", own["p99"] / 1e3, 5,
                          baseline_name="socket echo", baseline=echo["median"] / 1e3)
