@@ -61,21 +61,20 @@ static void errno_is_left_alone(void **state)
     assert_int_equal(errno, EDOM);
 }
 
-static __attribute__((noinline)) void use_stack(size_t padding, size_t length)
+/* Returns how many mappings the bytes lie in afterwards. */
+static __attribute__((noinline)) size_t use_stack(size_t padding, size_t length)
 {
     uint8_t *bytes = alloca(padding + length);
 
     round_trip(bytes, length);
+    return mappings_in(bytes + 1, length - 2);
 }
 
 static void own_stack_at_any_depth(void **state)
 {
-    uint8_t *here = __builtin_frame_address(0);
-
     for (size_t padding = 0; padding < PAGE; padding += 336)
         use_stack(padding, 64);
-    use_stack(0, 300000);
-    assert_int_equal(mappings_in(here - MIB / 4, MIB / 4), 1);
+    assert_int_equal(use_stack(0, 300000), 1);
 }
 
 static void stack_grows_below_its_lowest_page(void **state)
