@@ -13,7 +13,7 @@
 struct shared {
     struct client *client;
     verbsd_channel channel;
-    _Atomic uint64_t qp, cq;
+    _Atomic uint64_t qp, cq, overrun_cq;
     atomic_uint posters, completed;
     atomic_bool done;
     atomic_uchar seen[2 * WRITES];
@@ -116,6 +116,8 @@ static void *poll_whatever_is_there(void *argument)
 
         require(!armed || armed == -ESTALE);
         require(count >= 0 || count == -ESTALE || count == -EOVERFLOW);
+        if (count == -EOVERFLOW)
+            shared->overrun_cq = cq.id;
         if (count > 0)
             shared->completed += count;
         else
@@ -161,7 +163,10 @@ static void destroying_is_safe_beside_posting_and_polling(void **state)
     start(&team, 2, poll_whatever_is_there, &shared);
     start(&team, 2, take_events_until_the_channel_goes, &shared);
     for (int round = 0; round < ROUNDS; round++) {
-        for (unsigned before = shared.completed; shared.completed - before < DEPTH;)
+        unsigned before = shared.completed;
+
+        /* Nothing holds the posters back, so the CQ may overrun and then get no more. */
+        while (shared.completed - before < DEPTH && shared.overrun_cq != shared.cq)
             usleep(100);
         if (round % 2)
             require(verbsd_destroy(client->verbsd, shared.qp, 0, NULL) == 1);
