@@ -19,6 +19,7 @@ dropin_ibverbs = shared_library(
     'constants.c',
     'cq.c',
     'device.c',
+    'domain.c',
     'events.c',
     'kernel.c',
     'memory.c',

@@ -1,0 +1,87 @@
+/* Protection domains, XRC domains and memory windows. */
+#include "client/compat/ibverbs/operations.h"
+
+#include <fcntl.h>
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    struct pd *pd = object_new(context, sizeof(*pd));
+    verbsd_pd handle;
+    int result;
+
+    if (!pd)
+        return NULL;
+    result = verbsd_alloc_pd(pd->object.verbsd, context_of(context)->handle, &handle);
+    if (result < 0)
+        return object_refused(&pd->object, result);
+    pd->ibv = (struct ibv_pd){.context = context, .handle = object_bind(&pd->object, handle.id)};
+    return &pd->ibv;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    return object_destroy(&wrapper_of(pd, pd)->object);
+}
+
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+    struct mw *mw = object_new(pd->context, sizeof(*mw));
+    verbsd_mw handle;
+    int result;
+
+    if (!mw)
+        return NULL;
+    result = verbsd_alloc_mw(mw->object.verbsd, handle_of(pd, pd), type, &handle);
+    if (result < 0)
+        return object_refused(&mw->object, result);
+    mw->ibv = (struct ibv_mw){
+        .context = pd->context,
+        .pd = pd,
+        .rkey = handle.rkey,
+        .handle = object_bind(&mw->object, handle.id),
+        .type = type,
+    };
+    return &mw->ibv;
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+    return object_destroy(&wrapper_of(mw, mw)->object);
+}
+
+static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
+{
+    verbsd_xrcd handle;
+    struct xrcd *xrcd;
+    int result;
+
+    if (attr->comp_mask >= IBV_XRCD_INIT_ATTR_RESERVED)
+        return as_null(-EOPNOTSUPP);
+    if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))
+        return as_null(-EINVAL);
+    xrcd = object_new(context, sizeof(*xrcd));
+    if (!xrcd)
+        return NULL;
+    /* The kernel ignores other flags, and makes a private domain whatever they are. */
+    result =
+        verbsd_open_xrcd(xrcd->object.verbsd, context_of(context)->handle, attr->fd,
+                         attr->fd == -1 ? O_CREAT : attr->oflags & (O_CREAT | O_EXCL), &handle);
+    if (result < 0)
+        return object_refused(&xrcd->object, result);
+    object_bind(&xrcd->object, handle.id);
+    xrcd->ibv.context = context;
+    return &xrcd->ibv;
+}
+
+static int close_xrcd(struct ibv_xrcd *xrcd)
+{
+    return object_destroy(&wrapper_of(xrcd, xrcd)->object);
+}
+
+void domain_install(struct verbs_context *context)
+{
+    context->context.ops.alloc_mw = alloc_mw;
+    context->context.ops.dealloc_mw = dealloc_mw;
+    context->open_xrcd = open_xrcd;
+    context->close_xrcd = close_xrcd;
+}
