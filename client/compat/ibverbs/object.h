@@ -45,6 +45,7 @@ struct xrcd {
 
 struct mr {
     struct object object;
+    struct registration *registration;
     struct adopt_hold *hold;
     uint64_t iova;
     unsigned access;
