@@ -1,6 +1,6 @@
 /*
  * Makes a program's ordinary memory shareable with the daemon: its pages move into a memfd and
- * stay at their addresses. docs/memory.md tells how, and what is refused.
+ * stay at their addresses. docs/zero-copy.md tells how, and what is refused.
  *
  * The calls are thread-safe, leave errno alone and are no cancellation points. They are not
  * async-signal-safe. Loading this code installs fork handlers, ahead of any that the containing
@@ -15,7 +15,7 @@
 #define ADOPT_MAX_EXTENTS 1024
 
 /*
- * A run of the range's bytes in a memfd. Boundaries between extents are page aligned, and the first
+ * A run of the range's bytes in a file. Boundaries between extents are page aligned, and the first
  * offset has the page offset of the range's address.
  */
 struct adopt_extent {
@@ -26,6 +26,12 @@ struct adopt_extent {
     uint64_t file_size;
     uint64_t offset;
     uint64_t length;
+    /*
+     * Instead, a file on tmpfs or hugetlbfs that the program had mapped shared. It need not be
+     * sealed, `file_id` is 0, and `fd` is read-only unless the range is to be writable. A mapping
+     * of it starts and ends at multiples of st_blksize.
+     */
+    bool is_program_file;
 };
 
 /* Keeps a range's pages in their file. Read-only for the caller. */
@@ -51,6 +57,16 @@ int adopt_range(const void *address, size_t length, bool writable, struct adopt_
                 struct adopt_error *error);
 
 /*
+ * The same, but also takes shared mappings of files in memory, if a descriptor can be had. Those
+ * pages do not move, so the daemon must only pin them: the program can still truncate the file.
+ */
+int adopt_range_or_files(const void *address, size_t length, bool writable,
+                         struct adopt_hold **hold, struct adopt_error *error);
+
+/* Closes the descriptors of the program's files early, and sets each such `fd` to -1. */
+void adopt_close_files(struct adopt_hold *hold);
+
+/*
  * Frees a hold, once the daemon has stopped using its extents. Pages whose last hold this was
  * become ordinary private memory. Accepts NULL. In a forked child, whose memory is all private, it
  * only frees a hold that the parent made.
@@ -63,3 +79,6 @@ void adopt_release(struct adopt_hold *hold);
  * posting any work request, and after taking completions, before the program sees them.
  */
 void adopt_synchronize(void);
+
+/* From now on, a forked child gets no copy of the pages that a region fills. */
+void adopt_skip_fork_copies(void);
