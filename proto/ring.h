@@ -24,7 +24,9 @@
  *
  * Arming. The client ORs a RING_ARMED_* bit into the CQ's `armed`, and fences before it polls. The
  * daemon publishes a completion, fences, and if it suits the arming, clears that and sends the
- * event.
+ * event. A completion that came since the last event and is still unpolled suits a later arming
+ * too. So a client that finds RING_UNANNOUNCED after its fence, and a completion, does steps 2 and
+ * 3 for the CQ, whatever its `watched` is.
  */
 #pragma once
 
@@ -73,6 +75,8 @@ enum ring_flag {
      * has passed it. A post to a queue that may be empty waits for that; `kick_queue` does.
      */
     RING_WAIT_FOR_RECEIVES = 1 << 3,
+    /* CQ: completions came since its last event. It is set before the daemon's fence. */
+    RING_UNANNOUNCED = 1 << 4,
 };
 
 enum ring_arming {

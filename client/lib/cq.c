@@ -141,6 +141,11 @@ static int arm_by_request(struct verbsd *connection, verbsd_cq cq)
     return rpc_call(connection, &request, -1, NULL);
 }
 
+static bool may_hold_unannounced(const struct queue *queue)
+{
+    return (queue_flags(queue) & RING_UNANNOUNCED) && ring_peek(&queue->ring, queue->index);
+}
+
 int verbsd_req_notify_cq(struct verbsd *connection, verbsd_cq cq, int solicited_only)
 {
     struct ring_header *header;
@@ -165,13 +170,16 @@ int verbsd_req_notify_cq(struct verbsd *connection, verbsd_cq cq, int solicited_
         return arm_by_request(connection, cq);
     }
     atomic_fetch_or(&header->armed, solicited_only ? RING_ARMED_SOLICITED : RING_ARMED_ANY);
-    if (!(flags & RING_ARM_BY_REQUEST)) {
-        /* Either the caller's next poll sees a completion, or the daemon sees the arming. */
-        atomic_thread_fence(memory_order_seq_cst);
+    /* Either this thread sees a completion from here on, or the daemon sees the arming. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (may_hold_unannounced(cq_queue(slot->object))) {
+        kicked = wake_kick(connection, header, cq.id);
+    } else if (flags & RING_ARM_BY_REQUEST) {
+        kicked = wake_begin(connection, header, cq.id);
+    } else {
         cq_unlock(slot);
         return 0;
     }
-    kicked = wake_begin(connection, header, cq.id);
     cq_unlock(slot);
     wake_finish(connection, cq.id, kicked);
     return 0;

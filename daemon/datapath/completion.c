@@ -19,10 +19,19 @@ static unsigned drain(struct cq *cq, unsigned batches)
         for (int i = 0; i < count; i++, total++)
             retire_completion(cq, &completions[i]);
     }
-    if (cq->device_overrun && count < POLL_BATCH)
-        cq_ring_overrun(cq);
+    if (count < POLL_BATCH) {
+        cq->device_reports_solicited = cq->device_arming == RING_ARMED_SOLICITED;
+        if (cq->device_overrun)
+            cq_ring_overrun(cq);
+    }
     cq_ring_announce(cq);
     return total;
+}
+
+static void set_device_arming(struct cq *cq, uint32_t arming)
+{
+    cq->device_arming = arming;
+    cq->device_reports_solicited = false;
 }
 
 static int arm_device(struct cq *cq, uint32_t arming)
@@ -34,7 +43,7 @@ static int arm_device(struct cq *cq, uint32_t arming)
         return 0;
     result = cq->object.context->ops->req_notify_cq(cq->hw, arming == RING_ARMED_SOLICITED);
     if (result == 0)
-        cq->device_arming = arming;
+        set_device_arming(cq, arming);
     return result;
 }
 
@@ -56,7 +65,7 @@ void cq_rest(struct cq *cq)
                 arm_device(cq, RING_ARMED_SOLICITED);
             return;
         }
-        cq->arms_on_request = cq->guesses_solicited = false;
+        cq->arms_on_request = false;
         atomic_store_explicit(&header->watched, 1, memory_order_relaxed);
     }
     /* A CQ that cannot be armed has to be polled, for as long as its device is there. */
@@ -95,11 +104,11 @@ int cq_arm(struct cq *cq, bool solicited_only, struct error *error)
     atomic_fetch_or(&header->armed, solicited_only ? RING_ARMED_SOLICITED : RING_ARMED_ANY);
     if (solicited_only && !cq->object.context->device->tells_solicited) {
         cq->arms_on_request = true;
-        cq->guesses_solicited = cq->device_arming == RING_ARMED_ANY;
         result = arm_device(cq, RING_ARMED_SOLICITED);
         /* The client polls next, and must find all that came before the device was armed. */
         cq_catch_up(cq);
     }
+    cq_ring_announce(cq);
     return result < 0 ? refuse(error, -result, "the device would not arm the CQ") : 0;
 }
 
@@ -108,7 +117,7 @@ void cq_on_device_event(void *user)
     struct cq *cq = user;
 
     if (cq->device_arming == RING_ARMED_SOLICITED)
-        cq->news |= RING_ARMED_SOLICITED;
-    cq->device_arming = 0;
+        cq_ring_note_solicited(cq);
+    set_device_arming(cq, 0);
     cq_heat(cq);
 }

@@ -81,6 +81,8 @@ int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, stru
     if (!place)
         ring_move(&memory.ring, &cq->memory.ring, head, cq->tail);
     atomic_fetch_or(&memory.ring.header->armed, atomic_load(&old->armed));
+    if (cq->unannounced)
+        ring_memory_set_flag(&memory, RING_UNANNOUNCED);
     ring_memory_detach(&cq->memory, &cq->object);
     cq->memory = memory;
     cq->size = size;
@@ -114,24 +116,50 @@ bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool s
     ring_put_completion(&cq->memory.ring, cq->tail++, completion);
     cq->news |= RING_ARMED_ANY;
     if (solicited || completion->status != IBV_WC_SUCCESS)
-        cq->news |= RING_ARMED_SOLICITED;
+        cq_ring_note_solicited(cq);
     return true;
+}
+
+void cq_ring_note_solicited(struct cq *cq)
+{
+    cq->news |= RING_ARMED_SOLICITED;
+    cq->solicited_end = cq->tail;
+}
+
+/* The RING_ARMED_* bits that unannounced completions satisfy, of those still unpolled. */
+static uint32_t unpolled_news(const struct cq *cq)
+{
+    uint32_t unpolled = cq->tail - read_head(cq);
+
+    if (cq->tail - cq->solicited_end < unpolled)
+        return cq->unannounced;
+    return unpolled ? cq->unannounced & RING_ARMED_ANY : 0;
 }
 
 void cq_ring_announce(struct cq *cq)
 {
-    _Atomic uint32_t *armed = &cq->memory.ring.header->armed;
+    struct ring_header *header = cq->memory.ring.header;
     struct channel *channel = (struct channel *)cq->channel.to;
-    uint32_t news = cq->news;
+    uint32_t news = cq->news, armed;
 
     cq->news = 0;
-    if (!news || !channel)
+    if (!channel || !(news | cq->unannounced))
         return;
-    /* Orders the completions before the look at `armed`; the client fences the other way round. */
-    atomic_thread_fence(memory_order_seq_cst);
-    if (!(atomic_load_explicit(armed, memory_order_relaxed) & news))
+    if (news) {
+        if (!cq->unannounced)
+            ring_memory_set_flag(&cq->memory, RING_UNANNOUNCED);
+        cq->unannounced |= news;
+        /* Orders these writes before the look at `armed`; the client fences the other way round. */
+        atomic_thread_fence(memory_order_seq_cst);
+    }
+    /* Acquire: `head` is then at least what it was when the client armed. */
+    armed = atomic_load_explicit(&header->armed, memory_order_acquire);
+    /* This batch counts even if it is polled already: the arming may have come first. */
+    if (!armed || !(armed & (news | unpolled_news(cq))))
         return;
-    atomic_store(armed, 0);
+    cq->unannounced = 0;
+    atomic_fetch_and(&header->flags, ~RING_UNANNOUNCED);
+    atomic_store(&header->armed, 0);
     event_stream_post(channel->events, &cq->event);
 }
 

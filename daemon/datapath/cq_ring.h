@@ -11,6 +11,9 @@ int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, stru
 
 /* False if the CQ has overrun. cq_ring_announce() must follow, once for a batch. */
 bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool solicited);
+/* Counts the last completion as solicited. */
+void cq_ring_note_solicited(struct cq *cq);
+/* Sends the event, if the CQ is armed for a completion that came since the last one. */
 void cq_ring_announce(struct cq *cq);
 void cq_ring_overrun(struct cq *cq);
 

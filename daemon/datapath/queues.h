@@ -48,12 +48,14 @@ struct cq {
 
     struct list hot_link;
     uint64_t worked_ns;
-    uint32_t news;          /* the RING_ARMED_* bits that unannounced completions satisfy */
+    /* The RING_ARMED_* bits that completions satisfy: of this batch, and since the last event. */
+    uint32_t news, unannounced;
+    uint32_t solicited_end; /* `tail` just after the last solicited completion */
     uint32_t device_arming; /* a RING_ARMED_* bit, or 0 */
     /* With RING_ARM_BY_REQUEST: the device is armed only as the client asks. */
     bool arms_on_request;
-    /* The device was armed for everything when the client asked for solicited completions. */
-    bool guesses_solicited;
+    /* All that the device's CQ holds came while it was armed for solicited completions alone. */
+    bool device_reports_solicited;
 
     struct edge channel;
     struct packet event;

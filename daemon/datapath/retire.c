@@ -141,6 +141,15 @@ static bool take_receive(struct work_queue *queue, const struct ibv_wc *wc,
     return true;
 }
 
+/* Where the device can neither tell nor report it, any receive may have been solicited. */
+static bool counts_as_solicited(const struct cq *cq, const struct work_queue *queue,
+                                const struct device_wc *from_device)
+{
+    if (cq->object.context->device->tells_solicited)
+        return from_device->solicited;
+    return queue->receives && !cq->device_reports_solicited;
+}
+
 void retire_completion(struct cq *cq, const struct device_wc *from_device)
 {
     const struct ibv_wc *wc = &from_device->wc;
@@ -156,8 +165,7 @@ void retire_completion(struct cq *cq, const struct device_wc *from_device)
 
     if (!queue || !(queue->receives ? take_receive : take_send)(queue, wc, &completion))
         return;
-    deliver(queue, cq, &completion,
-            from_device->solicited || (queue->receives && cq->guesses_solicited),
+    deliver(queue, cq, &completion, counts_as_solicited(cq, queue, from_device),
             from_device->reason);
 }
 

@@ -103,6 +103,86 @@ CASE(solicited_only_waits_for_the_flag)
     expect_silence(far);
 }
 
+/* It returns once the receive's completion is in far's CQ, and the daemon has nothing to do. */
+static uint64_t leave_unpolled(unsigned flags)
+{
+    uint64_t wr_id = send_to_far(flags);
+
+    /* A resize first collects the device's completions, and what they count for must outlast it. */
+    settle();
+    OK(verbsd_resize_cq(far->connection, far->cq, CQ_DEPTH));
+    settle();
+    return wr_id;
+}
+
+CASE(arming_announces_an_unpolled_completion_once)
+{
+    uint64_t first, second;
+
+    connect_new(IBV_QPT_RC);
+    first = leave_unpolled(0);
+    arm(far, false);
+    expect_wake_up(far, far->cq);
+    /* Or the loop that arms before it drains would get two events for each completion. */
+    arm(far, false);
+    expect_silence(far);
+    second = send_to_far(0);
+    expect_wake_up(far, far->cq);
+    GIVES(1, poll_one(far, first));
+    GIVES(1, poll_one(far, second));
+}
+
+CASE(arming_announces_what_came_since_the_last_event)
+{
+    uint64_t first;
+
+    connect_new(IBV_QPT_RC);
+    arm(far, false);
+    first = send_to_far(0);
+    expect_wake_up(far, far->cq);
+    leave_unpolled(0);
+    GIVES(1, poll_one(far, first));
+    arm(far, false);
+    expect_wake_up(far, far->cq);
+}
+
+CASE(solicited_arming_announces_an_unpolled_solicited_completion)
+{
+    connect_new(IBV_QPT_RC);
+    for (int i = 0; i < 2; i++) {
+        uint64_t wr_id = leave_unpolled(IBV_SEND_SOLICITED);
+
+        arm(far, true);
+        expect_wake_up(far, far->cq);
+        GIVES(1, poll_one(far, wr_id));
+    }
+}
+
+CASE(solicited_arming_passes_over_other_completions)
+{
+    uint64_t solicited;
+
+    connect_new(IBV_QPT_RC);
+    solicited = leave_unpolled(IBV_SEND_SOLICITED);
+    post(far, 0, 0, WR(RDMA_WRITE));
+    settle();
+    GIVES(1, poll_one(far, solicited));
+    arm(far, true);
+    expect_silence(far);
+    arm(far, false);
+    expect_wake_up(far, far->cq);
+}
+
+CASE(an_unpolled_unsolicited_receive_is_told_apart)
+{
+    connect_new(IBV_QPT_RC);
+    leave_unpolled(0);
+    arm(far, true);
+    if (on_this_device(EARLY_SOLICITED_EVENT))
+        expect_wake_up(far, far->cq);
+    expect_silence(far);
+}
+
 CASE(a_write_with_immediate_can_solicit)
 {
     connect_new(IBV_QPT_RC);
@@ -183,8 +263,13 @@ static void race_arming(bool solicited_only)
 
         while (monotonic_ns() < until)
             cpu_relax();
-        for (arm(far, solicited_only); !poll_one(far, wr_id); arm(far, solicited_only))
+        /* Most rounds do as UCX does, and have no poll between the arming and the wait. */
+        while (!poll_one(far, wr_id)) {
+            arm(far, solicited_only);
+            if (round % 3 == 0 && poll_one(far, wr_id))
+                break;
             OK(verbsd_get_cq_event(far->connection, far->channel, PATIENCE_MS, &cq, NULL));
+        }
         SUCCEEDS(near, send);
         /* A left-over event would cover for a lost one in the next round. */
         while (verbsd_get_cq_event(far->connection, far->channel, 0, &cq, NULL) == 0)
