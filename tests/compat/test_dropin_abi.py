@@ -32,30 +32,75 @@ def python_on_dropin(daemon, program):
     return run([*verbsctl_run(), sys.executable, "-c", program], env=daemon.env).stdout
 
 
-def test_it_exports_what_the_system_does_and_its_private_calls(system, dropin):
-    ours = {name for name in exports(dropin) if not name.endswith("@@VERBSD_PRIVATE")}
-    assert ours == set(exports(system))
-    assert "verbsd_compat_connection@@VERBSD_PRIVATE" in exports(dropin)
+def test_it_exports_what_the_system_does(system, dropin):
+    ours = exports(dropin)
+    for name in exports(system):
+        # Only the newest private node is the default one.
+        assert name in ours or ("PRIVATE" in name and name.replace("@@", "@") in ours)
+    assert "verbsd_compat_connection@@VERBSD_PRIVATE" in ours
+    assert not [name for name in ours if re.match("stub_|superseded_|object_", name)]
 
 
 def test_only_these_public_functions_are_stubs(dropin):
     stubs = {name.split("@")[0] for name, kind in exports(dropin).items()
-             if kind == "W" and re.search(r"@@IBVERBS_1\.(\d|1[0-4])$", name)}
+             if kind == "W" and "@@IBVERBS_1." in name and "_comp_cntr" not in name}
     assert stubs == {
         "ibv_import_device", "ibv_import_dm", "ibv_import_mr", "ibv_import_pd", "ibv_unimport_dm",
         "ibv_unimport_mr", "ibv_unimport_pd", "ibv_query_ece", "ibv_set_ece", "ibv_reg_dmabuf_mr",
-        "ibv_resolve_eth_l2_from_gid"}
+        "ibv_resolve_eth_l2_from_gid", "ibv_alloc_dmah", "ibv_dealloc_dmah",
+        "ibv_dm_export_dmabuf_fd", "ibv_query_port_speed"}
+
+
+def build_stand_in(folder, soname, nodes):
+    """A library to link against, with the {node: [symbol]} of some release."""
+    source, script = folder / "stand-in.c", folder / "stand-in.map"
+    source.write_text("".join(f"void {name}(void) {{}}\n" for name in sum(nodes.values(), [])))
+    script.write_text("".join(f"{node} {{ {'; '.join(names)}; }};\n"
+                              for node, names in nodes.items()))
+    run(["cc", "-shared", "-fPIC", source, f"-Wl,-soname,{soname},--version-script,{script}",
+         "-o", folder / soname])
+    return folder / soname
+
+
+@pytest.mark.parametrize("private", [34, 57, 59, 64, 65])
+def test_a_program_of_another_release_loads(daemon, tmp_path, private):
+    verbs = {
+        "IBVERBS_1.15": ["ibv_reg_mr_ex"],
+        "IBVERBS_1.16": ["ibv_query_port_speed"],
+        "IBVERBS_1.17": ["ibv_alloc_buf"],
+        "IBVERBS_1.18": ["ibv_create_comp_cntr"],
+        f"IBVERBS_PRIVATE_{private}": [f"verbs_register_driver_{private}", "ibv_cmd_alloc_pd",
+                                       "ibv_query_gid_type", "ibv_wr_opcode_str"],
+    }
+    cm = {"RDMACM_1.4": ["rdma_write_cm_event"], "RDMACM_1.5": ["repoll_wait"]}
+    names = sum((verbs | cm).values(), [])
+    (tmp_path / "program.c").write_text(f"""
+#include <stdio.h>
+extern const char {", ".join(f"*{name}(int)" for name in names)};
+const char *(*imports[])(int) = {{{", ".join(names)}}};
+int main(void)
+{{
+    verbs_register_driver_{private}(0);
+    return puts(ibv_wr_opcode_str(14)) < 0;
+}}
+""")
+    run(["cc", tmp_path / "program.c", build_stand_in(tmp_path, "libibverbs.so.1", verbs),
+         build_stand_in(tmp_path, "librdmacm.so.1", cm), "-o", tmp_path / "program"])
+    assert run([*verbsctl_run(), tmp_path / "program"], env=daemon.env).stdout == "flush\n"
 
 
 def test_stubs_fail_in_their_own_convention(dropin):
     library = ctypes.CDLL(str(dropin), use_errno=True)
-    for name in ("ibv_import_device", "ibv_import_pd", "ibv_reg_dmabuf_mr"):
+    for name in ("ibv_import_device", "ibv_import_pd", "ibv_reg_dmabuf_mr", "ibv_alloc_dmah",
+                 "ibv_create_comp_cntr"):
         ctypes.set_errno(0)
         library[name].restype = ctypes.c_void_p
         assert not library[name](0)
         assert ctypes.get_errno() == errno.EOPNOTSUPP
     assert library.ibv_query_ece(0, 0) == errno.EOPNOTSUPP
     assert library.ibv_cmd_alloc_pd(0, 0) == errno.EOPNOTSUPP
+    assert library.ibv_dealloc_dmah(0) == errno.EOPNOTSUPP
+    assert library.ibv_dm_export_dmabuf_fd(0) == -1
 
 
 def test_names_and_rates_are_the_systems(system, dropin):
@@ -69,6 +114,10 @@ def test_names_and_rates_are_the_systems(system, dropin):
         functions = theirs[name], ours[name]
         for function in functions:
             function.restype = ctypes.c_char_p if name.endswith("_str") else ctypes.c_int
+        if name == "ibv_event_type_str":
+            # IBV_EVENT_DEVICE_SPEED_CHANGE, which the system's release may not know.
+            assert functions[1](20) == b"Device link speed change"
+            values = [value for value in values if value != 20]
         assert list(map(functions[1], values)) == list(map(functions[0], values)), name
 
 

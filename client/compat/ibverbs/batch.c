@@ -156,7 +156,8 @@ static void send_tso(struct ibv_qp_ex *qp, void *header, uint16_t header_size, u
     spoil(qp_of(qp)->batch, EOPNOTSUPP);
 }
 
-static void atomic_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, const void *value)
+/* It stands for ibv_wr_atomic_write(), ibv_wr_flush() and those to come, whatever else they pass. */
+static void refuse_operation(struct ibv_qp_ex *qp)
 {
     spoil(qp_of(qp)->batch, EOPNOTSUPP);
 }
@@ -275,7 +276,6 @@ static const struct ibv_qp_ex extended_operations = {
     .wr_start = start_batch,
     .wr_complete = complete_batch,
     .wr_abort = end_batch,
-    .wr_atomic_write = atomic_write,
 };
 
 uint64_t batch_operations(enum ibv_qp_type type)
@@ -300,6 +300,8 @@ int batch_attach(struct qp *qp)
         return -ENOMEM;
     pthread_mutex_init(&qp->batch->lock, NULL);
     qp->extended = extended_operations;
+    for (size_t i = 0; i < ARRAY_SIZE(qp->unsupported); i++)
+        qp->unsupported[i] = refuse_operation;
     return 0;
 }
 

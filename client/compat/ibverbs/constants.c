@@ -54,6 +54,7 @@ const char *ibv_event_type_str(enum ibv_event_type event)
         "client reregistration",
         "GID table change",
         "WQ fatal",
+        "Device link speed change",
     };
 
     return NAME_IN(names, event);
@@ -89,6 +90,31 @@ const char *ibv_wc_status_str(enum ibv_wc_status status)
     };
 
     return NAME_IN(names, status);
+}
+
+/* Only newer headers declare it. */
+const char *wr_opcode_str(enum ibv_wr_opcode opcode) __asm__("ibv_wr_opcode_str");
+
+const char *wr_opcode_str(enum ibv_wr_opcode opcode)
+{
+    static const char *const names[] = {
+        "rdma-write",
+        "rdma-write-with-imm",
+        "send",
+        "send-with-imm",
+        "rdma-read",
+        "atomic-cmp-and-swp",
+        "atomic-fetch-and-add",
+        "local-inv",
+        "bind-mw",
+        "send-with-inv",
+        "tso",
+        "driver1",
+        [IBV_WR_ATOMIC_WRITE - 1] = "flush",
+        "atomic-write",
+    };
+
+    return NAME_IN(names, opcode);
 }
 
 enum rate_unit {

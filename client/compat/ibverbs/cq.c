@@ -82,6 +82,23 @@ DEFINE_READER(uint8_t, dlid_path_bits, wc.dlid_path_bits)
 DEFINE_READER(uint64_t, completion_ts, timestamp)
 DEFINE_READER(uint64_t, completion_wallclock_ns, wallclock_ns)
 
+/* No CQ is made with these fields, but <infiniband/verbs.h> calls their readers unchecked. */
+
+static uint16_t read_cvlan(struct ibv_cq_ex *extended)
+{
+    return 0;
+}
+
+static uint32_t read_flow_tag(struct ibv_cq_ex *extended)
+{
+    return 0;
+}
+
+static void read_tm_info(struct ibv_cq_ex *extended, struct ibv_wc_tm_info *info)
+{
+    *info = (struct ibv_wc_tm_info){0};
+}
+
 static const struct ibv_cq_ex extended_operations = {
     .start_poll = start_poll,
     .next_poll = next_poll,
@@ -98,6 +115,9 @@ static const struct ibv_cq_ex extended_operations = {
     .read_dlid_path_bits = read_dlid_path_bits,
     .read_completion_ts = read_completion_ts,
     .read_completion_wallclock_ns = read_completion_wallclock_ns,
+    .read_cvlan = read_cvlan,
+    .read_flow_tag = read_flow_tag,
+    .read_tm_info = read_tm_info,
 };
 
 /* One less than a power of two, as on mlx5 and rxe. */

@@ -1,15 +1,14 @@
 """
-Usage: exports.py NM LIBIBVERBS STUBS.c VERSIONS.map
+Usage: exports.py EXPORTS.txt STUBS.c EXPORTS.ld
 
-Programs and vendor libraries bind every symbol at load, and the private ones change with each
-release of rdma-core. So the drop-in takes its version script from the system's libibverbs, and has
-a weak stub for each function there, which its own definitions override.
+Programs and provider libraries bind every symbol at load. So each listed function gets a weak stub,
+which the drop-in's own definition overrides, and a linker script gives it all of its versions.
 """
 
 import re
-import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 STUBS = """\
@@ -23,43 +22,53 @@ __attribute__((used)) static int stub_minus_one(void) { errno = EOPNOTSUPP; retu
 __attribute__((used)) static int stub_errno(void) { return errno = EOPNOTSUPP; }
 """
 
+VARIABLES = {"verbs_allow_disassociate_destroy"}
+
 # How a function reports failure, by the first pattern that its name matches.
 CONVENTIONS = [
     (r"^ibv_cmd_", "int", "stub_errno"),
-    (r"register_driver|_log$|unimport|_ack_|_free_", "void", "stub_void"),
-    (r"_(alloc|create|open|import|reg)_|_device_(list|name|guid)$|_str$", "void *", "stub_null"),
+    (r"register_driver|_log$|unimport|_ack_|_free|_heap_destroy", "void", "stub_void"),
+    (r"_(alloc|create|open|import|reg)_|_heap_|_device_(list|name|guid)$|_str$", "void *",
+     "stub_null"),
     (r"_event$|_close_device$|_query_(gid|pkey)$|sysfs|_fd$", "int", "stub_minus_one"),
     (r"", "int", "stub_errno"),
 ]
 
 
-def stub(name: str, symbol: str, attributes: str) -> str:
+def stub(name: str, symbol: str) -> str:
     result, target = next(rest for pattern, *rest in CONVENTIONS if re.search(pattern, name))
-    return f'{result} {symbol}(void) __attribute__(({attributes}alias("{target}")));\n'
+    return f'{result} {symbol}(void) __attribute__((weak, alias("{target}")));\n'
 
 
-def main(nm: str, library: str, stubs_path: str, map_path: str) -> None:
-    listing = subprocess.run([nm, "--dynamic", "--defined-only", library],
-                             check=True, stdout=subprocess.PIPE, text=True).stdout
-    stubs = STUBS
-    versions = defaultdict(list)
-    for kind, name, separator, version in re.findall(r" (\w) (\w+)(@@?)(\S+)$", listing, re.M):
-        if separator == "@":
-            # Superseded: only binaries from before libibverbs 1.1 ask for these.
-            stubs += stub(name, f"superseded_{name}", "")
-            stubs += f'__asm__(".symver superseded_{name}, {name}@{version}");\n'
+def read_exports(path: str) -> Iterator[tuple[str, list[str]]]:
+    """Each symbol, with the nodes that stand above it."""
+    nodes: list[str] = []
+    for line in Path(path).read_text().splitlines():
+        words = line.partition("#")[0].split()
+        if line[:1].isspace():
+            yield from ((name, nodes) for name in words)
+        elif words:
+            nodes = words
+
+
+def main(exports_path: str, stubs_path: str, script_path: str) -> None:
+    stubs, aliases = STUBS, ""
+    defaults = defaultdict(list)
+    for name, nodes in read_exports(exports_path):
+        if nodes[0].startswith("@"):
+            stubs += stub(name, f"superseded_{name}")
+            aliases += f'"{name}{nodes[0]}" = superseded_{name};\n'
             continue
-        versions[version].append(name)
-        if kind == "T":
-            stubs += stub(name, name, "weak, ")
-    if not versions:
-        sys.exit(f"{nm} shows no versioned symbols in {library}")
+        if name not in VARIABLES:
+            stubs += stub(name, name)
+        aliases += "".join(f'"{name}@{node}" = {name};\n' for node in nodes[:-1])
+        defaults[nodes[-1]].append(name)
 
-    script = "".join(f"{version} {{ global: {'; '.join(names)}; }};\n"
-                     for version, names in sorted(versions.items()))
-    script += "VERBSD_PRIVATE { global: verbsd_compat_*; local: *; };\n"
+    versions = "".join(f"{node} {{ global: {'; '.join(names)}; }};\n"
+                       for node, names in defaults.items())
+    versions += "VERBSD_PRIVATE { global: verbsd_compat_*; local: *; };\n"
     Path(stubs_path).write_text(stubs)
-    Path(map_path).write_text(script)
+    Path(script_path).write_text(f"{aliases}VERSION {{\n{versions}}}\n")
 
 
 if __name__ == "__main__":

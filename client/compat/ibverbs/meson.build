@@ -5,9 +5,9 @@ dropin_build_dirs = ['client/compat/ibverbs']
 
 ibverbs_exports = custom_target(
   'ibverbs-exports',
-  input: ['exports.py', ibverbs.get_variable('libdir') / 'libibverbs.so'],
-  output: ['stubs.c', 'libibverbs.map'],
-  command: [find_program('python3'), '@INPUT0@', find_program('nm'), '@INPUT1@', '@OUTPUT@'],
+  input: ['exports.py', 'exports.txt'],
+  output: ['stubs.c', 'exports.ld'],
+  command: [find_program('python3'), '@INPUT@', '@OUTPUT@'],
 )
 
 dropin_ibverbs = shared_library(
@@ -15,6 +15,7 @@ dropin_ibverbs = shared_library(
   files(
     'address.c',
     'batch.c',
+    'buffer.c',
     'connection.c',
     'constants.c',
     'cq.c',
@@ -33,7 +34,7 @@ dropin_ibverbs = shared_library(
   ibverbs_exports[0],
   c_args: cc.get_supported_arguments('-fno-semantic-interposition', '-fno-plt'),
   link_args: [
-    '-Wl,--version-script=' + ibverbs_exports[1].full_path(),
+    '-Wl,' + ibverbs_exports[1].full_path(),
     # Its calls to itself must stay inside it, even if the system's library is loaded too.
     '-Wl,-Bsymbolic-functions',
     # Fork handlers cannot be unloaded safely, nor can a connection.

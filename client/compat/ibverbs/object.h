@@ -93,6 +93,11 @@ struct qp {
     union {
         struct ibv_qp ibv;
         struct ibv_qp_ex extended;
+        struct {
+            char known[offsetof(struct ibv_qp_ex, wr_atomic_write)];
+            /* Newer headers append operations, and call them without looking. */
+            void (*unsupported[16])(struct ibv_qp_ex *qp);
+        };
     };
 };
 

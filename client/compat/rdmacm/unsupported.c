@@ -1,9 +1,12 @@
 /* What is not offered: rsockets, joining multicast groups, and ECE. */
 #include "client/compat/ibverbs/report.h"
+#include "client/compat/rdmacm/newer.h"
 
 #include <rdma/rsocket.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 static int refuse(atomic_flag *has_been_said, const char *sentence)
 {
@@ -34,6 +37,27 @@ int rselect(int nfds, fd_set *readfds, fd_set *writefds, fd_set *exceptfds, stru
     return select(nfds, readfds, writefds, exceptfds, timeout ? &left : NULL);
 }
 
+int repoll_create(int flags)
+{
+    return epoll_create1(flags & EPOLL_CLOEXEC);
+}
+
+int repoll_ctl(int epfd, int op, int fd, struct epoll_event *event)
+{
+    return epoll_ctl(epfd, op, fd, event);
+}
+
+int repoll_wait(int epfd, struct epoll_event *events, int maxevents, int timeout)
+{
+    return epoll_wait(epfd, events, maxevents, timeout);
+}
+
+/* It is how programs close what repoll_create() gave them. */
+int rclose(int socket)
+{
+    return close(socket);
+}
+
 #define REFUSED(type, name, ...)                                                                   \
     type name(__VA_ARGS__)                                                                         \
     {                                                                                              \
@@ -46,7 +70,6 @@ REFUSED(int, rlisten, int socket, int backlog)
 REFUSED(int, raccept, int socket, struct sockaddr *addr, socklen_t *addrlen)
 REFUSED(int, rconnect, int socket, const struct sockaddr *addr, socklen_t addrlen)
 REFUSED(int, rshutdown, int socket, int how)
-REFUSED(int, rclose, int socket)
 REFUSED(ssize_t, rrecv, int socket, void *buf, size_t len, int flags)
 REFUSED(ssize_t, rrecvfrom, int socket, void *buf, size_t len, int flags, struct sockaddr *src_addr,
         socklen_t *addrlen)
@@ -67,6 +90,23 @@ REFUSED(int, rfcntl, int socket, int cmd, ...)
 REFUSED(off_t, riomap, int socket, void *buf, size_t len, int prot, int flags, off_t offset)
 REFUSED(int, riounmap, int socket, void *buf, size_t len)
 REFUSED(size_t, riowrite, int socket, const void *buf, size_t count, off_t offset, int flags)
+
+int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
+                          const struct rdma_addrinfo *hints)
+{
+    return as_minus_one(-EOPNOTSUPP);
+}
+
+int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
+{
+    return as_minus_one(-ENOENT);
+}
+
+int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
+                        uint64_t arg)
+{
+    return as_minus_one(-EOPNOTSUPP);
+}
 
 int rdma_join_multicast(struct rdma_cm_id *id, struct sockaddr *addr, void *context)
 {

@@ -40,7 +40,10 @@ def test_it_exports_what_the_system_does(libraries):
     listings = (run(["nm", "--dynamic", "--defined-only", path]).stdout for path in libraries)
     theirs, ours = (re.findall(r" (\w \S+)$", listing, re.M) for listing in listings)
     assert "T rpoll@@RDMACM_1.0" in ours
-    assert ours == theirs
+    newer = {f"T {name}@@RDMACM_1.4"
+             for name in ("rdma_query_addrinfo", "rdma_resolve_addrinfo", "rdma_write_cm_event")}
+    newer |= {f"T repoll_{name}@@RDMACM_1.5" for name in ("create", "ctl", "wait")}
+    assert set(ours) == {*theirs, *newer, "A RDMACM_1.4", "A RDMACM_1.5"}
 
 
 def test_event_names_are_the_systems(daemon, libraries):
