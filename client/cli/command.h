@@ -14,10 +14,11 @@ enum option_bit {
     OPTION_DEVICE = 1 << 3,
     OPTION_PRIVATE = 1 << 4,
     OPTION_EXPLAIN = 1 << 5,
+    OPTION_ZERO_COPY = 1 << 6,
     /* Every command takes the rest. */
-    OPTION_SOCKET = 1 << 6,
-    OPTION_HELP = 1 << 7,
-    OPTION_VERSION = 1 << 8,
+    OPTION_SOCKET = 1 << 7,
+    OPTION_HELP = 1 << 8,
+    OPTION_VERSION = 1 << 9,
 };
 
 struct arguments {

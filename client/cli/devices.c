@@ -6,17 +6,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-static struct word guid_word(uint64_t guid)
-{
-    return word_of("%04x:%04x:%04x:%04x", (uint16_t)(guid >> 48), (uint16_t)(guid >> 32),
-                   (uint16_t)(guid >> 16), (uint16_t)guid);
-}
-
-static const char *link_name(const struct ibv_port_attr *port)
-{
-    return port->link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand";
-}
-
 static unsigned mtu_bytes(const struct ibv_port_attr *port)
 {
     enum ibv_mtu mtu = port->active_mtu;
@@ -32,9 +21,10 @@ static json_t *device_json(const Verbsd__Device *device, const struct ports *por
     for (unsigned i = 0; i < ports->count; i++) {
         const struct ibv_port_attr *port = &ports->attr[i];
 
-        append_json(array, json_pack("{si ss ss si si}", "port", i + 1, "state",
-                                     port_state_name(port->state), "link_layer", link_name(port),
-                                     "mtu", mtu_bytes(port), "lid", port->lid));
+        append_json(array,
+                    json_pack("{si ss ss si si}", "port", i + 1, "state",
+                              port_state_name(port->state), "link_layer", port_link_name(port),
+                              "mtu", mtu_bytes(port), "lid", port->lid));
     }
     put_json(json, "name", text_json(device->name));
     put_json(json, "driver", text_json(device->driver));
@@ -61,7 +51,7 @@ static void add_rows(struct libscols_table *table, const Verbsd__Device *device,
 
         table_add(table, NULL,
                   (const char *[]){device->name, device->driver, guid.text, number.text,
-                                   link_name(port), mtu.text, port->lid ? lid.text : "-",
+                                   port_link_name(port), mtu.text, port->lid ? lid.text : "-",
                                    port_state_name(port->state)});
     }
 }

@@ -31,6 +31,7 @@ static const struct {
     {OPTION_DEVICE, "device", "NAME", "only this device"},
     {OPTION_PRIVATE, "private", NULL, "start a daemon with soft0 for just this command"},
     {OPTION_EXPLAIN, "explain", NULL, "say why work failed, and what each process left behind"},
+    {OPTION_ZERO_COPY, "zero-copy", NULL, "move registered pages to shared memory; pauses threads"},
     {OPTION_SOCKET, "socket", "PATH", "instead of $VERBSD_SOCKET or " DEFAULT_SOCKET_PATH},
     {OPTION_HELP, "help", NULL, "show this help"},
     {OPTION_VERSION, "version", NULL, "show the version"},

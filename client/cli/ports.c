@@ -17,3 +17,14 @@ int ports_query(struct verbsd *session, const char *device, struct ports *ports)
     verbsd_destroy(session, context.id, 0, NULL);
     return result;
 }
+
+const char *port_link_name(const struct ibv_port_attr *port)
+{
+    return port->link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand";
+}
+
+struct word guid_word(uint64_t guid)
+{
+    return word_of("%04x:%04x:%04x:%04x", (uint16_t)(guid >> 48), (uint16_t)(guid >> 32),
+                   (uint16_t)(guid >> 16), (uint16_t)guid);
+}

@@ -1,7 +1,10 @@
 /* verbsctl run: a command on the drop-in libraries. */
 #include "client/cli/command.h"
-#include "client/cli/run_daemon.h"
+#include "client/cli/run_keeper.h"
+#include "client/cli/run_view.h"
 #include "client/cli/run_watch.h"
+#include "client/cli/session.h"
+#include "client/compat/view/view.h"
 #include "proto/frame.h"
 #include "proto/macros.h"
 
@@ -27,8 +30,10 @@ static const int passed_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, 
 struct run {
     char **words;
     const char *socket;
+    char *view; /* the folder of the host view, or NULL */
+    bool zero_copy;
     struct run_paths paths;
-    struct private_daemon daemon;
+    struct run_keeper keeper;
     struct run_watch watch;
     /* As verbsctl inherited them, for the command. */
     sigset_t signal_mask;
@@ -44,6 +49,9 @@ static void set_environment(const struct run *run)
 
     setenv("VERBSD_SESSION", session, true);
     setenv("VERBSD_SOCKET", socket, true);
+    setenv(VIEW_VARIABLE, run->view ?: "", true);
+    if (run->zero_copy)
+        setenv("VERBSD_ZERO_COPY", "1", true);
     run_paths_select_libraries(&run->paths);
     free(socket);
     free(directory);
@@ -169,25 +177,55 @@ static int pass_status(int status)
     return EXIT_SIGNAL_BASE + WTERMSIG(status);
 }
 
+static void write_view(struct run *run, struct verbsd *session)
+{
+    char *folder = run_format("%s/view", run->keeper.folder);
+
+    if (run_view_write(session, folder))
+        run->view = folder;
+    else
+        free(folder);
+}
+
+/* Prints why if it fails. */
+static bool prepare(struct run *run, const struct arguments *arguments)
+{
+    bool is_private = arguments->given & OPTION_PRIVATE, has_folder;
+    struct verbsd *session;
+
+    if (!run_paths_find(&run->paths))
+        return false;
+    /* Most programs need no view, so a shared daemon can do without the folder. */
+    has_folder = run_keeper_start(&run->keeper, &run->paths, is_private);
+    if (is_private && !has_folder)
+        return false;
+    run->socket = run->keeper.socket ?: socket_path_or_default(arguments->socket);
+    session = session_open(run->socket);
+    if (!session) {
+        fail("to run without a shared daemon, use 'verbsctl run --private -- COMMAND'");
+        return false;
+    }
+    if (has_folder)
+        write_view(run, session);
+    return run_watch_start(&run->watch, session, arguments->given & OPTION_EXPLAIN);
+}
+
 static int run_program(const struct arguments *arguments)
 {
-    bool is_private = arguments->given & OPTION_PRIVATE;
-    struct run run = {.words = arguments->operands};
+    struct run run = {.words = arguments->operands,
+                      .zero_copy = arguments->given & OPTION_ZERO_COPY};
     int status = W_EXITCODE(EXIT_FAILURE, 0);
 
     if (!run.words[0])
         return fail_usage("the command to run is missing");
-    if (is_private && arguments->socket)
+    if ((arguments->given & OPTION_PRIVATE) && arguments->socket)
         return fail_usage("--private and --socket exclude each other");
 
-    if (run_paths_find(&run.paths) &&
-        (!is_private || private_daemon_start(&run.daemon, &run.paths))) {
-        run.socket = is_private ? run.daemon.socket : socket_path_or_default(arguments->socket);
-        if (run_watch_start(&run.watch, run.socket, arguments->given & OPTION_EXPLAIN))
-            status = supervise_command(&run);
-    }
+    if (prepare(&run, arguments))
+        status = supervise_command(&run);
     run_watch_stop(&run.watch);
-    private_daemon_stop(&run.daemon);
+    run_keeper_stop(&run.keeper);
+    free(run.view);
     run_paths_clear(&run.paths);
     return pass_status(status);
 }
@@ -196,9 +234,10 @@ const struct command run_command = {
     .name = "run",
     .operands = "[--] COMMAND [ARG]...",
     .summary = "Run an unmodified verbs program through the daemon",
-    .details = "The command and its children get verbsd's libibverbs in place of the system's.\n"
+    .details = "The command and its children get verbsd's libibverbs in place of the system's,\n"
+               "and see the daemon's devices in /sys/class/infiniband and /dev/infiniband.\n"
                "Signals are passed to it, and verbsctl exits as it does.\n",
-    .options = OPTION_PRIVATE | OPTION_EXPLAIN,
+    .options = OPTION_PRIVATE | OPTION_EXPLAIN | OPTION_ZERO_COPY,
     .runs_program = true,
     .run = run_program,
 };

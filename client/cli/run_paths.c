@@ -1,6 +1,7 @@
 #include "client/cli/run_paths.h"
 
 #include "client/cli/command.h"
+#include "client/compat/view/view.h"
 #include "proto/macros.h"
 
 #include <argz.h>
@@ -13,6 +14,10 @@
 #include <unistd.h>
 
 #define SEARCH_PATH "LD_LIBRARY_PATH"
+#define PRELOAD "LD_PRELOAD"
+
+/* The drop-ins are among them because a DT_RPATH is searched before LD_LIBRARY_PATH. */
+static const char *const preloaded[] = {VIEW_LIBRARY, "libibverbs.so.1", "librdmacm.so.1"};
 
 /* From verbsctl's own folder. The first folder of `libraries` has libibverbs. */
 static const struct layout {
@@ -130,13 +135,44 @@ void run_paths_clear(struct run_paths *paths)
     free(paths->libraries);
 }
 
+/* Either list may be NULL or empty. */
+static void set_joined(const char *variable, const char *first, const char *second)
+{
+    char *all = run_format("%s%s%s", first ?: "", first && *first && second && *second ? ":" : "",
+                           second ?: "");
+
+    setenv(variable, all, true);
+    free(all);
+}
+
+static char *list_preloads(const struct run_paths *paths)
+{
+    struct folders folders = split_folders(paths->libraries), files = {0};
+
+    for (size_t i = 0; i < ARRAY_SIZE(preloaded); i++) {
+        for (const char *folder = NULL; (folder = next_folder(folders, folder));) {
+            char *path = run_format("%s/%s", folder, preloaded[i]);
+
+            /* The loader would split at a space, so it has to search for such a library. */
+            if (access(path, R_OK) == 0)
+                add_folder(&files, strchr(path, ' ') ? preloaded[i] : path);
+            free(path);
+        }
+    }
+    free(folders.vector);
+    return join_folders(files);
+}
+
 void run_paths_select_libraries(const struct run_paths *paths)
 {
-    const char *others = getenv(SEARCH_PATH) ?: "";
-    char *all = run_format("%s%s%s", paths->libraries, *others ? ":" : "", others);
+    char *preloads = list_preloads(paths);
 
-    setenv(SEARCH_PATH, all, true);
-    free(all);
+    set_joined(SEARCH_PATH, paths->libraries, getenv(SEARCH_PATH));
+    /* The user's come first: a sanitizer insists on that, and a tracer of verbs needs it. */
+    set_joined(PRELOAD, getenv(PRELOAD), preloads);
+    set_joined(VIEW_PRELOAD_VARIABLE, preloads, NULL);
+    set_joined("ASAN_OPTIONS", VIEW_ASAN_OPTION, getenv("ASAN_OPTIONS"));
+    free(preloads);
 }
 
 void run_paths_deselect_libraries(const struct run_paths *paths)
@@ -158,6 +194,7 @@ void run_paths_deselect_libraries(const struct run_paths *paths)
         setenv(SEARCH_PATH, list, true);
     else
         unsetenv(SEARCH_PATH);
+    unsetenv(PRELOAD);
     free(list);
     free(ours.vector);
     free(all.vector);

@@ -12,7 +12,7 @@ struct run_paths {
 bool run_paths_find(struct run_paths *paths);
 void run_paths_clear(struct run_paths *paths);
 
-/* Put the drop-in first in this process's LD_LIBRARY_PATH, or take it out. */
+/* Set this process's environment so that programs load the drop-in, or so that they do not. */
 void run_paths_select_libraries(const struct run_paths *paths);
 void run_paths_deselect_libraries(const struct run_paths *paths);
 

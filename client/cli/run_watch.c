@@ -21,30 +21,16 @@
 /* So that a flood of events does not hold up signals. */
 #define EVENTS_PER_TURN 256
 
-static bool connect_daemon(struct run_watch *watch, const char *socket_path)
-{
-    if (verbsd_connect(socket_path, &watch->connection) < 0) {
-        watch->connection = NULL;
-        fail("%s", verbsd_last_error());
-        fail("to run without a shared daemon, use 'verbsctl run --private -- COMMAND'");
-        return false;
-    }
-    verbsd_set_timeout(watch->connection, PATIENCE_MS);
-    return true;
-}
-
-bool run_watch_start(struct run_watch *watch, const char *socket_path, bool explains)
+bool run_watch_start(struct run_watch *watch, struct verbsd *connection, bool explains)
 {
     Verbsd__Request request = VERBSD__REQUEST__INIT;
     Verbsd__Watch filter = VERBSD__WATCH__INIT;
     int result;
 
-    *watch = (struct run_watch){.fd = -1, .explains = explains};
+    *watch = (struct run_watch){.connection = connection, .fd = -1, .explains = explains};
     if (getrandom(&watch->session, sizeof(watch->session), 0) < 0)
         watch->session = monotonic_ns();
     watch->session |= 1;
-    if (!connect_daemon(watch, socket_path))
-        return false;
 
     filter.session = watch->session;
     filter.types = TYPE_BIT(OPEN) | TYPE_BIT(LOST);

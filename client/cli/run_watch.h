@@ -13,8 +13,8 @@ struct run_watch {
     unsigned connections; /* the command's, whose end is not yet reported */
 };
 
-/* Prints why if it fails. Stop it either way. */
-bool run_watch_start(struct run_watch *watch, const char *socket_path, bool explains);
+/* Takes over the connection. Prints why if it fails. Stop it either way. */
+bool run_watch_start(struct run_watch *watch, struct verbsd *connection, bool explains);
 /* Takes what is waiting on `fd`. */
 void run_watch_read(struct run_watch *watch);
 /* After the command has exited: takes the rest, and warns if it never opened a device. */

@@ -1,3 +1,4 @@
 subdir('adopt')
 subdir('ibverbs')
 subdir('rdmacm')
+subdir('view')

@@ -42,9 +42,11 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 	Print objects, bytes, operations and refusals, by user and device, in
 	Prometheus text format.
 
-*run* [*--private*] [*--explain*] [*--*] _program_ [_argument_...]
+*run* [*--private*] [*--explain*] [*--zero-copy*] [*--*] _program_ [_argument_...]
 	Run an unmodified verbs program, and its children, through the daemon.
-	Signals and the exit status are passed on.
+	They see the daemon's devices in _/sys/class/infiniband_, in
+	_/dev/infiniband_ and with *rdma*(8). Signals and the exit status are
+	passed on.
 
 # OPTIONS
 
@@ -59,11 +61,17 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 
 *--private*
 	Start a daemon with soft0 for just this program. It needs no privilege and
-	no set-up.
+	no set-up, and has no quotas.
 
 *--explain*
 	Print the cause of each failed completion and refused destroy, and what
 	each process left undestroyed.
+
+*--zero-copy*
+	On a software device, move the pages that the program registers into shared
+	memory, as for a card, instead of reaching them by address. Large messages
+	are faster, but registering pauses the program's threads. It sets
+	*$VERBSD_ZERO_COPY* to 1.
 
 *-h*, *--help*, *--version*
 	Print the usage or the version.

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import pwd
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +19,55 @@ GID_INDEX = "1"  # the IPv4 address of rxe0; soft0 has a GID there too
 def verbsctl_run(*options):
     """The words before a command. The release build, since the programs have no sanitizers."""
     return [build_path("client/cli/verbsctl", "release"), "run", *options, "--"]
+
+
+class OrdinaryUser:
+    """
+    Runs commands without privilege and with `ulimit -l 8192`: as nobody, if the tests run as root.
+
+    Use it in a `with` statement. That user may be unable to read the checkout, so the release build
+    is copied to `folder`, which is also the working and home directory.
+    """
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="verbsd-user-"))
+        self.prefix = ["prlimit", f"--memlock={8192 * 1024}"]
+        self.env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(self.folder),
+                    "TMPDIR": str(self.folder), "VERBSD_SOCKET": os.environ["VERBSD_SOCKET"]}
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            self.prefix += ["setpriv", f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}",
+                            "--clear-groups"]
+        build = build_path("", "release")
+        for library in [*build.glob("client/lib/*.so*"), *build.glob("client/compat/*/*.so*")]:
+            if library.is_file():
+                self.copy(library.relative_to(build))
+        self.copy("daemon/verbsd")
+        self.verbsctl = self.copy("client/cli/verbsctl")
+        return self
+
+    def __exit__(self, *failure):
+        shutil.rmtree(self.folder)
+
+    def copy(self, relative):
+        """Gives the user's copy of a file of the release build."""
+        target = self.folder / relative
+        if not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(build_path(relative, "release"), target, follow_symlinks=False)
+            for part in [Path(relative), *Path(relative).parents[:-1]]:
+                if not (self.folder / part).is_symlink():
+                    (self.folder / part).chmod(0o755)
+        return target
+
+    def run(self, command, env=None, **options):
+        """As harness.run(), but `env` is added to a bare environment."""
+        return run([*self.prefix, *command], env=self.env | (env or {}), cwd=self.folder, **options)
+
+    def run_private(self, command, *run_options, **options):
+        """Under `verbsctl run --private`."""
+        return self.run([self.verbsctl, "run", "--private", *run_options, "--", *command], **options)
 
 
 @contextlib.contextmanager

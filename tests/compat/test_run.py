@@ -1,6 +1,7 @@
 """verbsctl run: status, signals, messages and the private daemon."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -148,6 +149,21 @@ def test_a_private_daemon_that_dies_is_reported():
 def test_private_offers_soft0_alone(device):
     output = run([*verbsctl_run("--private"), "ibv_devinfo", "-l"]).stdout
     assert output.split() == ["1", "HCA", "found:", "soft0"]
+
+
+def test_a_private_daemon_has_no_quotas():
+    verbsctl = verbsctl_run()[0]
+    status = json.loads(run([*verbsctl_run("--private"), verbsctl, "status", "--json"]).stdout)
+    (account,) = status["accounts"]
+    assert {use["limit"] for use in account["usage"].values()} == {None}
+    limited = {name for name, use in status["ceilings"].items() if use["limit"] is not None}
+    assert limited == {"descriptors", "mappings"}  # by the kernel
+
+
+@pytest.mark.parametrize("options, value", [([], ""), (["--zero-copy"], "1\n")])
+def test_zero_copy_is_passed_on(daemon, options, value):
+    command = [*verbsctl_run(*options), "printenv", "VERBSD_ZERO_COPY"]
+    assert run(command, env=daemon.env, check=False).stdout == value
 
 
 def test_missing_parts_are_named(tmp_path):

@@ -34,6 +34,11 @@ def test_private_run_finds_the_daemon_and_the_drop_in(tree):
     assert "soft0" in run([tree / "bin/verbsctl", "run", "--private", "--", "ibv_devices"]).stdout
 
 
+def test_the_host_view_is_installed(tree):
+    command = [tree / "bin/verbsctl", "run", "--private", "ls", "/sys/class/infiniband"]
+    assert run(command).stdout == "soft0\n"
+
+
 def test_outside_program(tree, installed, build_outside, tmp_path):
     (description,) = tree.rglob("verbsd.pc")
     env = {**installed.env, "PKG_CONFIG_PATH": str(description.parent),
@@ -115,6 +120,7 @@ def test_the_sample_and_the_pages_agree_with_the_daemon(tree, tmp_path):
 @pytest.mark.parametrize("line, offered", [
     ("verbsctl se", ["selftest"]),
     ("verbsctl --socket /a run --p", ["--private"]),
+    ("verbsctl run --z", ["--zero-copy"]),
     ("verbsctl tree --device so", ["soft0"]),
     ("verbsctl run -- ibv_rc_p", ["ibv_rc_pingpong"]),
     ("verbsd --ch", ["--check-config"]),

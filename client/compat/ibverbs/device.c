@@ -2,6 +2,7 @@
 #include "client/compat/ibverbs/events.h"
 #include "client/compat/ibverbs/operations.h"
 #include "client/compat/ibverbs/undeclared.h"
+#include "client/compat/view/view.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,7 +33,7 @@ static struct device *find_device(struct device *device, const struct verbsd_dev
     return device;
 }
 
-static struct device *new_device(const struct verbsd_device *listed)
+static struct device *new_device(const struct verbsd_device *listed, unsigned number)
 {
     struct device *device = calloc(1, sizeof(*device));
 
@@ -42,20 +43,22 @@ static struct device *new_device(const struct verbsd_device *listed)
     device->ibv.node_type = listed->node_type;
     device->ibv.transport_type = listed->transport_type;
     snprintf(device->ibv.name, sizeof(device->ibv.name), "%s", listed->name);
-    snprintf(device->ibv.dev_name, sizeof(device->ibv.dev_name), "verbsd");
+    snprintf(device->ibv.dev_name, sizeof(device->ibv.dev_name), VIEW_NODE_PREFIX "%u", number);
+    snprintf(device->ibv.dev_path, sizeof(device->ibv.dev_path), "%s/class/infiniband_verbs/%s",
+             ibv_get_sysfs_path(), device->ibv.dev_name);
     snprintf(device->ibv.ibdev_path, sizeof(device->ibv.ibdev_path), "%s/class/infiniband/%s",
              ibv_get_sysfs_path(), listed->name);
     return device;
 }
 
-static struct device *intern_device(const struct verbsd_device *listed)
+static struct device *intern_device(const struct verbsd_device *listed, unsigned number)
 {
     for (;;) {
         struct device *first = known_devices, *device = find_device(first, listed);
 
         if (device)
             return device;
-        device = new_device(listed);
+        device = new_device(listed, number);
         if (!device)
             return NULL;
         device->next = first;
@@ -115,7 +118,7 @@ static struct ibv_device **make_list(const struct verbsd_device *devices, int co
 
         if (!devices[i].supported)
             continue;
-        device = intern_device(&devices[i]);
+        device = intern_device(&devices[i], view_device_number(devices, i));
         if (!device) {
             free(list);
             return NULL;
