@@ -153,3 +153,26 @@ print(mlx5.mlx5dv_is_supported(device), efa.efadv_query_device(context, (c_char 
 print("{system}" in open("/proc/self/maps").read())
 """)
     assert output == f"False {errno.EOPNOTSUPP}\nFalse\n"
+
+
+@pytest.mark.parametrize("real, shown", [(0x02c9, 0xffffff), (0x1d0f, 0xffffff), (0x8086, 0x8086)])
+def test_a_vendor_with_calls_of_its_own_is_not_shown(daemon, tmp_path, real, shown):
+    (tmp_path / "card.c").write_text(f"""
+#include <infiniband/verbs.h>
+int verbsd_query_device_ex(void *verbsd, struct {{ uint64_t id; int fd; }} context,
+                           struct ibv_device_attr_ex *attr, size_t size)
+{{
+    *attr = (struct ibv_device_attr_ex){{{{.vendor_id = {real}, .vendor_part_id = 4119}}}};
+    return 0;
+}}
+""")
+    run(["cc", "-shared", "-fPIC", tmp_path / "card.c", "-o", tmp_path / "card.so"])
+    program = """
+from pyverbs.device import Context
+context = Context(name="soft0")
+for attr in context.query_device(), context.query_device_ex().orig_attr:
+    print(attr.vendor_id, attr.vendor_part_id)
+"""
+    output = run([*verbsctl_run(), sys.executable, "-c", program],
+                 env={**daemon.env, "LD_PRELOAD": str(tmp_path / "card.so")}).stdout
+    assert output == f"{shown} 4119\n" * 2

@@ -6,20 +6,48 @@
 
 #undef ibv_query_port
 
-int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
+#define NO_VENDOR 0xffffff /* what rxe shows */
+
+/*
+ * Programs take these ids as a promise that the vendor's own calls work, and perftest exits when
+ * mlx5dv_query_device() fails. The part id stays, since perftest picks its inline size by that.
+ */
+static uint32_t shown_vendor(uint32_t vendor_id)
 {
-    return as_errno(
-        verbsd_query_device(verbsd_of(context), context_of(context)->handle, device_attr));
+    switch (vendor_id) {
+    case 0x02c9: /* Mellanox, by its OUI */
+    case 0x15b3: /* and on PCI */
+    case 0x1414: /* Microsoft */
+    case 0x19e5: /* Huawei */
+    case 0x1d0f: /* Amazon */
+        return NO_VENDOR;
+    default:
+        return vendor_id;
+    }
 }
 
 static int query_device_ex(struct ibv_context *context,
                            const struct ibv_query_device_ex_input *input,
                            struct ibv_device_attr_ex *attr, size_t size)
 {
-    if (input && input->comp_mask)
+    int result;
+
+    if ((input && input->comp_mask) || size < sizeof(attr->orig_attr))
         return as_errno(-EINVAL);
-    return as_errno(
-        verbsd_query_device_ex(verbsd_of(context), context_of(context)->handle, attr, size));
+    result = verbsd_query_device_ex(verbsd_of(context), context_of(context)->handle, attr, size);
+    if (result >= 0)
+        attr->orig_attr.vendor_id = shown_vendor(attr->orig_attr.vendor_id);
+    return as_errno(result);
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
+{
+    struct ibv_device_attr_ex attr;
+    int error = query_device_ex(context, NULL, &attr, sizeof(attr));
+
+    if (!error)
+        *device_attr = attr.orig_attr;
+    return error;
 }
 
 static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
