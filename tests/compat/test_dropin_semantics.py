@@ -4,12 +4,14 @@ import errno
 import subprocess
 import sys
 
+import pytest
 from compat_tools import background, verbsctl_run
 from harness import build_path, run, wait_until
 
 
-def test_conventions(cmocka, daemon, device):
-    cmocka([build_path("client/cli/verbsctl"), "run", "--", build_path("tests/compat/conventions")],
+@pytest.mark.parametrize("program", ["conventions", "verbs/domains", "verbs/newer"])
+def test_conventions(cmocka, daemon, device, program):
+    cmocka([build_path("client/cli/verbsctl"), "run", "--", build_path(f"tests/compat/{program}")],
            env={**daemon.env, "VERBSD_TEST_DEVICE": device})
     wait_until(lambda: daemon.status()["objects"] == 0, "the objects to go")
 

@@ -17,6 +17,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
         .pd = pd,
         .handle = object_bind(&ah->object, handle.id),
     };
+    object_set_domain(&ah->object, pd);
     return &ah->ibv;
 }
 

@@ -156,7 +156,8 @@ static void send_tso(struct ibv_qp_ex *qp, void *header, uint16_t header_size, u
     spoil(qp_of(qp)->batch, EOPNOTSUPP);
 }
 
-/* It stands for ibv_wr_atomic_write(), ibv_wr_flush() and those to come, whatever else they pass. */
+/* It stands for ibv_wr_atomic_write(), ibv_wr_flush() and those to come, whatever else they pass.
+ */
 static void refuse_operation(struct ibv_qp_ex *qp)
 {
     spoil(qp_of(qp)->batch, EOPNOTSUPP);

@@ -141,15 +141,17 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
         /* The daemon shares the device's CQ between threads, whatever the program does. */
         .flags = flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
     };
+    bool has_domain = init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD;
     verbsd_context owner = context_of(context)->handle;
     uint32_t cqe = generous_cqe(context, init->cqe);
     verbsd_cq handle;
     struct cq *cq;
     int result;
 
-    if (init->comp_mask & ~IBV_CQ_INIT_ATTR_MASK_FLAGS)
+    if (init->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
         return as_null(-EOPNOTSUPP);
-    if (init->comp_vector >= (uint32_t)context->num_comp_vectors)
+    if (init->comp_vector >= (uint32_t)context->num_comp_vectors ||
+        (has_domain && (!init->parent_domain || init->parent_domain->context != context)))
         return as_null(-EINVAL);
     cq = object_new(context, sizeof(*cq));
     if (!cq)
@@ -174,6 +176,8 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
     cq->ibv.cqe = (int)cqe;
     cq->ibv.handle = object_bind(&cq->object, handle.id);
     count_channel_user(init->channel, 1);
+    if (has_domain)
+        object_set_domain(&cq->object, init->parent_domain);
     return &cq->extended;
 }
 

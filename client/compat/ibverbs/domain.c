@@ -1,7 +1,14 @@
-/* Protection domains, XRC domains and memory windows. */
+/* Protection, thread, parent and XRC domains, and memory windows. */
 #include "client/compat/ibverbs/operations.h"
 
 #include <fcntl.h>
+
+/*
+ * Allocators, their context, and IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC of newer
+ * headers. All three permit a way to allocate queues, which are in shared memory regardless.
+ */
+#define PARENT_DOMAIN_OPTIONS                                                                      \
+    (IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT | 1U << 2)
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
@@ -23,6 +30,49 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
     return object_destroy(&wrapper_of(pd, pd)->object);
 }
 
+/* It only permits leaving out locks, so nothing changes for the objects in it. */
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+    struct td *td;
+
+    if (attr->comp_mask)
+        return as_null(-EINVAL);
+    td = object_new(context, sizeof(*td));
+    if (!td)
+        return NULL;
+    td->object.is_local = true;
+    td->ibv.context = context;
+    return &td->ibv;
+}
+
+static int dealloc_td(struct ibv_td *td)
+{
+    return object_destroy(&wrapper_of(td, td)->object);
+}
+
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
+                                          struct ibv_parent_domain_init_attr *attr)
+{
+    struct object *protection;
+    struct pd *parent;
+
+    if (!attr->pd || attr->pd->context != context || (attr->td && attr->td->context != context) ||
+        (attr->comp_mask & ~PARENT_DOMAIN_OPTIONS))
+        return as_null(-EINVAL);
+    parent = object_new(context, sizeof(*parent));
+    if (!parent)
+        return NULL;
+    protection = &wrapper_of(pd, attr->pd)->object;
+    parent->object.is_local = true;
+    parent->object.id = protection->id;
+    parent->object.handle = protection->handle;
+    parent->ibv = (struct ibv_pd){.context = context, .handle = protection->handle};
+    object_use(&parent->object, USE_DOMAIN, protection);
+    if (attr->td)
+        object_use(&parent->object, USE_THREAD_DOMAIN, &wrapper_of(td, attr->td)->object);
+    return &parent->ibv;
+}
+
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     struct mw *mw = object_new(pd->context, sizeof(*mw));
@@ -41,6 +91,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
         .handle = object_bind(&mw->object, handle.id),
         .type = type,
     };
+    object_set_domain(&mw->object, pd);
     return &mw->ibv;
 }
 
@@ -82,6 +133,9 @@ void domain_install(struct verbs_context *context)
 {
     context->context.ops.alloc_mw = alloc_mw;
     context->context.ops.dealloc_mw = dealloc_mw;
+    context->alloc_td = alloc_td;
+    context->dealloc_td = dealloc_td;
+    context->alloc_parent_domain = alloc_parent_domain;
     context->open_xrcd = open_xrcd;
     context->close_xrcd = close_xrcd;
 }

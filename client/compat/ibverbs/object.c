@@ -1,5 +1,7 @@
 #include "client/compat/ibverbs/object.h"
 
+#include "proto/handle.h"
+
 #include <stdlib.h>
 
 #define ACKNOWLEDGEMENT_WAIT_S 1
@@ -58,13 +60,60 @@ uint32_t object_bind(struct object *object, uint64_t id)
     object->id = id;
     /* It fails only if the object is already gone, and then no event needs it. */
     verbsd_set_user_data(object->verbsd, id, object);
-    return (uint32_t)id;
+    object->handle = (uint32_t)id;
+    return object->handle;
+}
+
+void object_use(struct object *object, enum use slot, struct object *used)
+{
+    if (used)
+        used->dependants++;
+    if (object->uses[slot])
+        object->uses[slot]->dependants--;
+    object->uses[slot] = used;
+}
+
+void object_set_domain(struct object *object, struct ibv_pd *pd)
+{
+    struct object *domain = pd ? &wrapper_of(pd, pd)->object : NULL;
+
+    object_use(object, USE_DOMAIN, domain && domain->is_local ? domain : NULL);
+}
+
+/* The kernel finds what to destroy by this field, in the kinds that have it. */
+static uint32_t shown_handle(struct object *object)
+{
+    switch (handle_kind(object->id)) {
+    case KIND_PD:
+        return container_of(object, struct pd, object)->ibv.handle;
+    case KIND_MR:
+        return container_of(object, struct mr, object)->ibv.handle;
+    case KIND_MW:
+        return container_of(object, struct mw, object)->ibv.handle;
+    case KIND_AH:
+        return container_of(object, struct ah, object)->ibv.handle;
+    case KIND_CQ:
+        return container_of(object, struct cq, object)->ibv.handle;
+    case KIND_SRQ:
+        return container_of(object, struct srq, object)->ibv.handle;
+    case KIND_QP:
+        return container_of(object, struct qp, object)->ibv.handle;
+    default:
+        return object->handle;
+    }
 }
 
 int object_destroy_remote(struct object *object)
 {
-    int result = verbsd_destroy(object->verbsd, object->id, VERBSD_NO_CASCADE, NULL);
+    int result;
 
+    if (shown_handle(object) != object->handle)
+        return as_errno(-ENOENT);
+    if (object->dependants > 0)
+        return as_errno(-EBUSY);
+    if (object->is_local)
+        return 0;
+    result = verbsd_destroy(object->verbsd, object->id, VERBSD_NO_CASCADE, NULL);
     return is_disconnected(result) ? 0 : as_errno(result);
 }
 
@@ -92,6 +141,8 @@ void object_release(struct object *object)
 {
     bool unused;
 
+    for (enum use slot = 0; slot < USE_COUNT; slot++)
+        object_use(object, slot, NULL);
     pthread_mutex_lock(&events_lock);
     wait_for_reader(object);
     object->destroyed = true;

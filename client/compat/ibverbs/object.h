@@ -22,17 +22,34 @@ struct context {
     struct verbs_context ibv;
 };
 
+enum use {
+    USE_DOMAIN,
+    USE_THREAD_DOMAIN,
+    USE_COUNT,
+};
+
 /* The first member of every child of a context. */
 struct object {
     struct verbsd *verbsd;
     struct context *context;
     uint64_t id;
+    uint32_t handle; /* what object_bind() gave */
+    /* Thread and parent domains are unknown to the daemon, so their uses are counted here. */
+    bool is_local;
+    struct object *uses[USE_COUNT];
+    atomic_size_t dependants;
     /* The rest is under the events lock. */
     uint64_t unacknowledged;
     pthread_t reader; /* of the last event */
     bool destroyed;
 };
 
+struct td {
+    struct object object;
+    struct ibv_td ibv;
+};
+
+/* A parent domain is a local one, with the id of the PD that it stands for. */
 struct pd {
     struct object object;
     struct ibv_pd ibv;
@@ -126,7 +143,15 @@ void *object_refused(struct object *object, int result);
 /* Gives the wrapper its id, and returns a number for the `handle` field of its ibv struct. */
 uint32_t object_bind(struct object *object, uint64_t id);
 
-/* Destroys the daemon's object unless it has dependants. Returns 0 or a positive errno. */
+/* Notes the domain that an object was made in, or has moved to. A parent domain is then busy. */
+void object_set_domain(struct object *object, struct ibv_pd *pd);
+/* Keeps `used`, which may be NULL, busy until the object is released or uses another in `slot`. */
+void object_use(struct object *object, enum use slot, struct object *used);
+
+/*
+ * Destroys the daemon's object, unless it has dependants or the program has changed its `handle`
+ * field. Returns 0 or a positive errno.
+ */
 int object_destroy_remote(struct object *object);
 /* Frees the wrapper of a destroyed object, now or at its last acknowledgement. */
 void object_release(struct object *object);

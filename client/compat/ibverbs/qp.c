@@ -107,6 +107,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     qp->ibv.qp_context = init->qp_context;
     qp->ibv.qp_type = init->qp_type;
     if (init->qp_type != IBV_QPT_XRC_RECV) {
+        object_set_domain(&qp->object, init->pd);
         qp->ibv.pd = init->pd;
         qp->ibv.send_cq = init->send_cq;
         qp->ibv.recv_cq = init->recv_cq;

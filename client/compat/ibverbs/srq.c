@@ -50,6 +50,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     srq->ibv.srq_context = init->srq_context;
     srq->ibv.pd = init->pd;
     srq->ibv.handle = object_bind(&srq->object, handle.id);
+    object_set_domain(&srq->object, init->pd);
     init->attr.max_wr = attr.max_wr;
     init->attr.max_sge = attr.max_sge;
     return &srq->ibv;
