@@ -1,5 +1,7 @@
 /* Taking events, and what the library does about each before the program sees it. */
 #include "client/compat/rdmacm/lock.h"
+#include "client/compat/rdmacm/newer.h"
+#include "client/compat/rdmacm/posted.h"
 #include "client/compat/rdmacm/qp.h"
 
 #include <pthread.h>
@@ -55,6 +57,10 @@ static int fetch(struct channel *channel, struct event *event)
     if (result < 0)
         return result == -EAGAIN ? NONE_YET : result;
     event->owner = fetched->user_data;
+    if (posted_take(event->owner, fetched->id, shown)) {
+        event->owner->unacknowledged++;
+        return 0;
+    }
     shown->id = &event->owner->rdma;
     shown->event = fetched->type;
     shown->status = fetched->status;
@@ -221,5 +227,9 @@ const char *rdma_event_str(enum rdma_cm_event_type event)
     };
 #undef NAME
 
+    if ((int)event == EVENT_ADDRINFO_RESOLVED)
+        return "RDMA_CM_EVENT_ADDRINFO_RESOLVED";
+    if ((int)event == EVENT_ADDRINFO_ERROR)
+        return "RDMA_CM_EVENT_ADDRINFO_ERROR";
     return (unsigned)event < ARRAY_SIZE(names) ? names[event] : "UNKNOWN EVENT";
 }

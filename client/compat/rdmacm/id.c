@@ -1,6 +1,7 @@
 #include "client/compat/rdmacm/id.h"
 
 #include "client/compat/rdmacm/lock.h"
+#include "client/compat/rdmacm/posted.h"
 
 #include <stdlib.h>
 
@@ -19,6 +20,7 @@ struct id *id_wrap(const struct rdma_cm_id *model, verbsd_cm_id handle)
     id->rdma.qp_type = model->qp_type;
     id->verbsd = verbsd;
     id->handle = handle;
+    list_init(&id->posted);
     verbsd_set_user_data(verbsd, handle.id, id);
     return id;
 }
@@ -74,12 +76,14 @@ int id_destroy(struct id *id)
 
     if (result < 0 && !is_disconnected(result))
         return result;
+    posted_drop(id);
     /* The threads that hold these events may have stayed in the parent. */
     if (result == -ECHILD && id->unacknowledged)
         return 0;
     wait_for_acknowledgements(id);
     if (id->device)
         device_put(id->device);
+    rdma_freeaddrinfo(id->resolved);
     free(id);
     return 0;
 }
@@ -115,6 +119,7 @@ int rdma_migrate_id(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
     cm_lock();
     error = as_errno(verbsd_cm_migrate_id(id->verbsd, id->handle, channel_of(target)->handle));
     if (!error) {
+        posted_migrate(id, channel_of(target)->handle);
         rdma->channel = target;
         id->is_synchronous = !channel;
         wait_for_acknowledgements(id);

@@ -7,6 +7,7 @@
 #include "client/compat/ibverbs/report.h"
 #include "client/compat/rdmacm/channel.h"
 #include "client/compat/rdmacm/device.h"
+#include "proto/list.h"
 
 /* It is its handle's user data. */
 struct id {
@@ -15,9 +16,11 @@ struct id {
     verbsd_cm_id handle;
     struct device *device;
     struct ibv_sa_path_rec path;
-    unsigned unacknowledged; /* events; under the lock */
-    bool is_synchronous;     /* it owns its channel, and its calls wait for their events */
-    bool failed_to_connect;  /* the program has had CONNECT_ERROR, and hears no more of the peer */
+    struct list posted;             /* its own events, not yet taken; under the lock */
+    struct rdma_addrinfo *resolved; /* until rdma_query_addrinfo(); under the lock */
+    unsigned unacknowledged;        /* events; under the lock */
+    bool is_synchronous;            /* it owns its channel, and its calls wait for their events */
+    bool failed_to_connect; /* the program has had CONNECT_ERROR, and hears no more of the peer */
     uint8_t asked_initiator_depth, asked_responder_resources; /* by the request that made it */
     bool makes_qps; /* a listening endpoint gives each request a QP like this: */
     struct ibv_qp_init_attr request_qp;

@@ -11,6 +11,7 @@ dropin_rdmacm = shared_library(
     'event.c',
     'id.c',
     'lock.c',
+    'posted.c',
     'qp.c',
     'unsupported.c',
   ),

@@ -91,23 +91,6 @@ REFUSED(off_t, riomap, int socket, void *buf, size_t len, int prot, int flags, o
 REFUSED(int, riounmap, int socket, void *buf, size_t len)
 REFUSED(size_t, riowrite, int socket, const void *buf, size_t count, off_t offset, int flags)
 
-int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
-                          const struct rdma_addrinfo *hints)
-{
-    return as_minus_one(-EOPNOTSUPP);
-}
-
-int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
-{
-    return as_minus_one(-ENOENT);
-}
-
-int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
-                        uint64_t arg)
-{
-    return as_minus_one(-EOPNOTSUPP);
-}
-
 int rdma_join_multicast(struct rdma_cm_id *id, struct sockaddr *addr, void *context)
 {
     static atomic_flag has_been_said = ATOMIC_FLAG_INIT;

@@ -47,17 +47,18 @@ def test_it_exports_what_the_system_does(libraries):
 
 
 def test_event_names_are_the_systems(daemon, libraries):
-    names = "[cm.rdma_event_str(event) for event in range(-1, 18)]"
+    names = "[cm.rdma_event_str(event) for event in (*range(-1, 16), 99)]"
     program = f"cm.rdma_event_str.restype = c_char_p\nprint({names})"
     theirs = ctypes.CDLL(str(libraries[0])).rdma_event_str
     theirs.restype = ctypes.c_char_p
     output = run(python_on_dropin(program), env=daemon.env).stdout
-    assert output == f"{[theirs(event) for event in range(-1, 18)]}\n"
+    assert output == f"{[theirs(event) for event in (*range(-1, 16), 99)]}\n"
 
 
-def test_interfaces(cmocka, daemon, device):
+@pytest.mark.parametrize("name", ["interfaces", "newer"])
+def test_interfaces(cmocka, daemon, device, name):
     address = {"soft0": "127.0.0.1", "rxe0": "192.0.2.1"}[device]
-    program = build_path("tests/compat/rdmacm/interfaces")
+    program = build_path(f"tests/compat/rdmacm/{name}")
     cmocka([build_path("client/cli/verbsctl"), "run", "--", program],
            env={**daemon.env, "VERBSD_TEST_ADDRESS": address})
     wait_until(lambda: daemon.status()["objects"] == 0, "the objects to go")
