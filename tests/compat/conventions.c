@@ -1,6 +1,6 @@
 /* What programs rely on in libibverbs, and their mistakes that the drop-in must bear. */
 #include "proto/macros.h"
-#include "tests/compat/loopback.h"
+#include "tests/compat/cases.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,27 +13,6 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#define assert_null_with(call, error)                                                              \
-    do {                                                                                           \
-        errno = 0;                                                                                 \
-        assert_null(call);                                                                         \
-        assert_int_equal(errno, error);                                                            \
-    } while (0)
-
-static struct loopback pair;
-
-static int set_up(void **state)
-{
-    loopback_open(&pair);
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    loopback_close(&pair);
-    return 0;
-}
 
 static void expect_success(uint64_t wr_id)
 {
@@ -358,8 +337,6 @@ static void a_forked_child_gets_a_connection_of_its_own(void **state)
     assert_int_equal(status, 0);
     expect_traffic();
 }
-
-#define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
 {

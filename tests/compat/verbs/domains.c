@@ -1,5 +1,5 @@
 /* Thread and parent domains, and what keeps an object from being destroyed. */
-#include "tests/compat/verbs/cases.h"
+#include "tests/compat/cases.h"
 
 static struct ibv_pd *alloc_parent(struct ibv_pd *pd, struct ibv_td *td)
 {

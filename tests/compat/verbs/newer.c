@@ -1,5 +1,5 @@
 /* Calls and layouts of rdma-core 64, written out so that older headers are enough. */
-#include "tests/compat/verbs/cases.h"
+#include "tests/compat/cases.h"
 
 #include <string.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-/* What the cases of this folder share: each gets a connected pair of its own. */
+/* What programs of cmocka cases share: each case gets a connected pair of its own. */
 #pragma once
 
 #include "tests/compat/loopback.h"
