@@ -26,12 +26,19 @@ class OrdinaryUser:
     Runs commands without privilege and with `ulimit -l 8192`: as nobody, if the tests run as root.
 
     Use it in a `with` statement. That user may be unable to read the checkout, so the release build
-    is copied to `folder`, which is also the working and home directory.
+    is copied to `folder`, which is also the working and home directory. With `isolated`, each
+    command gets a network namespace that has only loopback.
     """
+
+    def __init__(self, isolated=False):
+        self.prefix = ["prlimit", f"--memlock={8192 * 1024}"]
+        if isolated:
+            as_user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+            self.prefix += ["unshare", "--net", *as_user, "sh", "-c",
+                            'ip link set lo up && exec setpriv --inh-caps=-all "$@"', "sh"]
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="verbsd-user-"))
-        self.prefix = ["prlimit", f"--memlock={8192 * 1024}"]
         self.env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(self.folder),
                     "TMPDIR": str(self.folder), "VERBSD_SOCKET": os.environ["VERBSD_SOCKET"]}
         if os.geteuid() == 0:
@@ -67,7 +74,8 @@ class OrdinaryUser:
 
     def run_private(self, command, *run_options, **options):
         """Under `verbsctl run --private`."""
-        return self.run([self.verbsctl, "run", "--private", *run_options, "--", *command], **options)
+        words = [self.verbsctl, "run", "--private", *run_options, "--", *command]
+        return self.run(words, **options)
 
 
 @contextlib.contextmanager

@@ -9,3 +9,4 @@ foreach name : ['careless', 'conventions']
 endforeach
 subdir('memory')
 subdir('rdmacm')
+subdir('view')

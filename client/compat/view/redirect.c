@@ -22,7 +22,7 @@ __attribute__((constructor)) static void save_folder(void)
     const char *value = secure_getenv(VIEW_VARIABLE);
 
     if (value && strlen(value) < sizeof(saved_folder))
-        memcpy(saved_folder, value, strlen(value));
+        memcpy(saved_folder, value, strlen(value) + 1);
 }
 
 /* Whether `path` is `top` or lies below it. Repeated slashes count as one. */

@@ -1,0 +1,1 @@
+executable('path-calls', 'path-calls.c', dependencies: cmocka)
