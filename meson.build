@@ -13,6 +13,14 @@ project(
 )
 
 cc = meson.get_compiler('c')
+if (
+  host_machine.system() != 'linux'
+  or cc.sizeof('void *') != 8
+  or cc.get_define('__GLIBC__', prefix: '#include <limits.h>') == ''
+)
+  error('verbsd needs a 64-bit Linux system with glibc, and this compiler builds for another')
+endif
+
 add_project_arguments(
   '-D_GNU_SOURCE',
   '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),

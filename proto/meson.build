@@ -3,7 +3,8 @@ protocol_sources = custom_target(
   input: 'verbsd.proto',
   output: ['verbsd.pb-c.c', 'verbsd.pb-c.h'],
   command: [
-    find_program('protoc-c'),
+    find_program('protoc'),
+    '--plugin=protoc-gen-c=' + find_program('protoc-gen-c').full_path(),
     '--proto_path=@CURRENT_SOURCE_DIR@',
     '--c_out=@OUTDIR@',
     '@INPUT@',
