@@ -9,7 +9,8 @@ static int compare_numbers(const void *left, const void *right)
     return (first > second) - (first < second);
 }
 
-uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count)
+uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count,
+                    void (*on_drop)(void *user, const struct ring_completion *), void *user)
 {
     uint32_t tail = head, kept;
 
@@ -20,9 +21,12 @@ uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, s
     for (kept = tail; tail != head;) {
         const struct ring_completion *completion = ring_entry(ring, --tail);
 
-        if (!bsearch(&completion->qp_num, qp_nums, count, sizeof(*qp_nums), compare_numbers) &&
-            --kept != tail)
-            ring_put_completion(ring, kept, completion);
+        if (!bsearch(&completion->qp_num, qp_nums, count, sizeof(*qp_nums), compare_numbers)) {
+            if (--kept != tail)
+                ring_put_completion(ring, kept, completion);
+        } else if (on_drop) {
+            on_drop(user, completion);
+        }
     }
     return kept;
 }

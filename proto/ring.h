@@ -1,6 +1,6 @@
 /*
  * The layout of queues in shared memory (FEATURE_RINGS). It is a released interface: reserved bytes
- * are zero and may gain a meaning under a new feature bit, and nothing else changes.
+ * are zero and may gain a meaning under a new feature bit or flag, and nothing else changes.
  *
  * The client lays out each ring, zeroed, in a buffer of its own, and names it when it creates the
  * queue. It may reuse the memory once the queue is destroyed. The daemon keeps the geometry and its
@@ -13,6 +13,9 @@
  *
  * Room. A work queue of depth D has room while index - retired < D. A request retires when its
  * completion is published, or that of a later one. A CQ of size D overruns when index - head is D.
+ * A client that wants room only from polling sets `wants_tags` before it creates the queue. If the
+ * daemon answers with RING_TAGGED, each request that retires is counted once: by a completion that
+ * has the queue's tag, or else in `retired_untagged`.
  *
  * Waking the daemon. After publishing work, a client does this:
  *   1. A full fence. The daemon clears a `watched`, fences, and looks for work once more, so one of
@@ -30,6 +33,7 @@
  */
 #pragma once
 
+#include "proto/handle.h"
 #include "proto/macros.h"
 
 #include <assert.h>
@@ -55,7 +59,7 @@ struct ring_wake_page {
     uint8_t reserved_0[116];
     _Atomic uint32_t client_cpu;
     uint8_t reserved_1[124];
-    /* Handles of QPs, SRQs and CQs. The daemon zeroes each slot that it takes. */
+    /* Handles of QPs, SRQs and CQs; others do nothing. The daemon zeroes each that it takes. */
     _Atomic uint64_t kicks[RING_KICK_SLOTS];
 };
 
@@ -77,6 +81,8 @@ enum ring_flag {
     RING_WAIT_FOR_RECEIVES = 1 << 3,
     /* CQ: completions came since its last event. It is set before the daemon's fence. */
     RING_UNANNOUNCED = 1 << 4,
+    /* Work queue: its completions have a `tag`, as `wants_tags` asked. */
+    RING_TAGGED = 1 << 5,
 };
 
 enum ring_arming {
@@ -95,14 +101,16 @@ struct ring_header {
     /* Work queues. A reset retires everything, and the indices run on. */
     _Atomic uint32_t consumed; /* entries handed to the device */
     _Atomic uint32_t retired;  /* raised before the completion is published */
-    uint8_t reserved_1[120];
+    _Atomic uint32_t retired_untagged;
+    uint8_t reserved_1[116];
 
     /*
      * CQ: entries taken. To resize, a client stops polling, sets the new ring's `head` to this,
      * sends the request, and copies the entries from there to the reply's `tail` across.
      */
     _Atomic uint32_t head;
-    uint8_t reserved_2[124];
+    _Atomic uint32_t wants_tags; /* work queues: read once, at creation */
+    uint8_t reserved_2[120];
 };
 
 /* The same as struct ibv_sge. */
@@ -150,11 +158,30 @@ struct ring_completion {
     uint64_t wr_id;
     uint32_t byte_len;
     uint32_t immediate; /* as in struct ring_send */
-    uint32_t qp_num, src_qp, vendor_err, wc_flags;
+    uint32_t qp_num;
+    union {
+        uint32_t src_qp;
+        uint32_t sends_retired; /* with a send queue's tag; a receive counts as 1 */
+    };
+    uint32_t vendor_err, wc_flags;
     uint16_t pkey_index, slid;
-    uint32_t reserved;
+    uint32_t tag; /* ring_tag() of its work queue, or 0 */
     uint64_t timestamp, wallclock_ns;
 };
+
+#define RING_TAG_SENDS 1U
+#define RING_TAG_RECEIVES 2U
+
+/* The side, under the low bits of the QP's or SRQ's handle. */
+static inline uint32_t ring_tag(uint64_t handle, bool receives)
+{
+    return (uint32_t)handle << 2 | (receives ? RING_TAG_RECEIVES : RING_TAG_SENDS);
+}
+
+static inline uint32_t ring_tag_slot(uint32_t tag)
+{
+    return handle_slot(tag >> 2);
+}
 
 static_assert(sizeof(struct ring_wake_page) == 2304, "released layout");
 static_assert(sizeof(struct ring_header) == 384, "released layout");
@@ -232,8 +259,9 @@ static inline void ring_put_completion(const struct ring *ring, uint32_t index,
 
 /*
  * For a CQ's consumer: drops the completions of some QPs by closing the others up, and gives the
- * new head. Sorts `qp_nums`.
+ * new head. Sorts `qp_nums`. `on_drop` may be NULL.
  */
-uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count);
+uint32_t ring_purge(const struct ring *ring, uint32_t head, uint32_t *qp_nums, size_t count,
+                    void (*on_drop)(void *user, const struct ring_completion *), void *user);
 /* For a CQ's consumer, after a resize: copies the completions [head, tail). */
 void ring_move(const struct ring *to, const struct ring *from, uint32_t head, uint32_t tail);

@@ -2,6 +2,7 @@
 
 #include "client/lib/object.h"
 #include "client/lib/rpc.h"
+#include "client/lib/stall.h"
 #include "client/lib/transport.h"
 
 #include <fcntl.h>
@@ -158,7 +159,7 @@ static int wait_for(struct verbsd *connection, struct call *call, Verbsd__Reques
         release(connection, call);
         return error;
     }
-    transport_wait(connection, is_done, call, deadline_after(timeout_ms));
+    stall_wait(connection, is_done, call, deadline_after(timeout_ms));
     if (!call->done) {
         transport_end(connection, ENOTCONN, "did not answer within %d ms", timeout_ms);
         call->result = -ETIMEDOUT;

@@ -3,6 +3,7 @@
 
 #include "client/lib/object.h"
 #include "client/lib/rpc.h"
+#include "client/lib/sized.h"
 #include "client/lib/submit.h"
 #include "client/lib/transport.h"
 
@@ -102,19 +103,38 @@ static int greet(struct verbsd *connection)
     return 0;
 }
 
-int verbsd_connect(const char *socket_path, struct verbsd **connection)
+static int check_options(const struct verbsd_options *options)
+{
+    int error = sized_check(options, sizeof(*options), "struct verbsd_options");
+
+    if (error)
+        return error;
+    if (options->flags & ~VERBSD_FREE_ON_POLL)
+        return fail(EINVAL, "connection flags %#x are unknown",
+                    options->flags & ~VERBSD_FREE_ON_POLL);
+    if (options->on_stall && !options->stall_ms)
+        return fail(EINVAL, "on_stall needs a stall_ms above 0");
+    return 0;
+}
+
+int verbsd_connect_with(const char *socket_path, const struct verbsd_options *options,
+                        struct verbsd **connection)
 {
     const char *path = socket_path_or_default(socket_path);
     struct verbsd *made;
     int error;
 
     *connection = NULL;
+    if (options && (error = check_options(options)))
+        return error;
     if (strlen(path) >= sizeof(made->path))
         return fail(ENAMETOOLONG, "a socket's path has at most %zu bytes, unlike %s",
                     sizeof(made->path) - 1, path);
     made = connection_new(path);
     if (!made)
         return fail_no_memory();
+    if (options)
+        made->options = *options;
     error = process_socket_open(&made->socket);
     if (error) {
         free(made);
@@ -128,6 +148,11 @@ int verbsd_connect(const char *socket_path, struct verbsd **connection)
     else
         *connection = made;
     return error;
+}
+
+int verbsd_connect(const char *socket_path, struct verbsd **connection)
+{
+    return verbsd_connect_with(socket_path, NULL, connection);
 }
 
 static void close_if_open(int fd)

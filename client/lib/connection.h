@@ -14,8 +14,17 @@
 
 #include <pthread.h>
 #include <sys/un.h>
+#include <verbsd_options.h>
 
 #define NO_DEADLINE UINT64_MAX
+
+struct stall {
+    atomic_bool told;
+    _Atomic uint64_t period_end_ns;
+    /* Under the connection's lock. */
+    _Atomic uint64_t *probe; /* a slot of the wake page that the daemon has to clear, or NULL */
+    unsigned silent_periods;
+};
 
 struct verbsd {
     /* Read without `lock`. */
@@ -26,6 +35,8 @@ struct verbsd {
     struct ring_wake_page *wake_page; /* set, with `doorbell`, before the first ring is made */
     int doorbell;
     uint64_t client_id, features;
+    struct verbsd_options options;
+    struct stall stall;
     char path[sizeof(((struct sockaddr_un *)NULL)->sun_path)];
     char end_reason[ERROR_TEXT_SIZE]; /* set once, before `ended` */
 

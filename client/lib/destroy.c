@@ -25,7 +25,7 @@ static void remove_leaf(struct cascade *cascade, struct object *object)
     if (object->kind == KIND_QP)
         purge_note(cascade->connection, &cascade->cqs_to_purge, object);
     else if (object->kind == KIND_CQ)
-        purge_cancel(object);
+        purge_all(cascade->connection, object);
     else if (object->kind == KIND_MW)
         cascade->windows_removed++;
     object_free(cascade->connection, object);

@@ -24,6 +24,7 @@ libverbsd_sources = files(
   'qp.c',
   'queue.c',
   'shared.c',
+  'stall.c',
   'submit.c',
   'table.c',
   'text.c',
@@ -70,7 +71,7 @@ libverbsd_internal = declare_dependency(
   dependencies: [proto, threads],
 )
 
-install_headers('../include/verbsd.h', '../include/verbsd_cm.h')
+install_headers('../include/verbsd.h', '../include/verbsd_cm.h', '../include/verbsd_options.h')
 
 import('pkgconfig').generate(
   name: 'verbsd',

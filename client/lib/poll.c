@@ -1,5 +1,6 @@
 /* Taking completions. */
 #include "client/lib/cq.h"
+#include "client/lib/room.h"
 #include "client/lib/sized.h"
 #include "client/lib/transport.h"
 #include "client/lib/wake.h"
@@ -23,7 +24,7 @@ static inline void convert(struct ibv_wc *wc, const struct ring_completion *entr
                           .byte_len = entry->byte_len,
                           .imm_data = entry->immediate,
                           .qp_num = entry->qp_num,
-                          .src_qp = entry->src_qp,
+                          .src_qp = entry->tag & RING_TAG_SENDS ? 0 : entry->src_qp,
                           .wc_flags = entry->wc_flags,
                           .pkey_index = entry->pkey_index,
                           .slid = entry->slid,
@@ -31,27 +32,27 @@ static inline void convert(struct ibv_wc *wc, const struct ring_completion *entr
                           .dlid_path_bits = entry->dlid_path_bits};
 }
 
-static inline int take(struct queue *queue, struct destination to)
+static inline int take(struct verbsd *connection, struct queue *queue, struct destination to)
 {
-    const struct ring_completion *entry;
+    const struct ring_completion *shared;
     int count = 0;
 
-    for (; count < to.capacity && (entry = ring_peek(&queue->ring, queue->index + count));
-         count++) {
-        if (to.element_size) {
-            struct verbsd_wc extended = {.timestamp = entry->timestamp,
-                                         .wallclock_ns = entry->wallclock_ns};
+    for (; count < to.capacity && (shared = ring_peek(&queue->ring, queue->index)); count++) {
+        const struct ring_completion entry = *shared;
 
-            convert(&extended.wc, entry);
+        if (to.element_size) {
+            struct verbsd_wc extended = {.timestamp = entry.timestamp,
+                                         .wallclock_ns = entry.wallclock_ns};
+
+            convert(&extended.wc, &entry);
             sized_copy((char *)to.elements + count * to.element_size, to.element_size, &extended,
                        sizeof(extended));
         } else {
-            convert((struct ibv_wc *)to.elements + count, entry);
+            convert((struct ibv_wc *)to.elements + count, &entry);
         }
-    }
-    if (count) {
-        queue->index += count;
-        atomic_store_explicit(&queue->ring.header->head, queue->index, memory_order_release);
+        /* In this order, so that what another thread posts into the place finds room in the CQ. */
+        atomic_store_explicit(&queue->ring.header->head, ++queue->index, memory_order_release);
+        room_free(&connection->table, &entry);
     }
     return count;
 }
@@ -95,7 +96,7 @@ static inline int poll_once(struct verbsd *connection, verbsd_cq cq, struct dest
     if (!slot)
         return object_fault(connection, cq.id, KIND_CQ);
     flags = queue_flags(cq_queue(slot->object));
-    count = take(cq_queue(slot->object), to);
+    count = take(connection, cq_queue(slot->object), to);
     if (!count && to.capacity)
         return finish_empty_poll(connection, cq, slot, flags, ended);
     slot->object->queues->cq.empty_polls = 0;

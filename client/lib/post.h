@@ -2,17 +2,9 @@
 #pragma once
 
 #include "client/lib/object.h"
+#include "client/lib/room.h"
 #include "client/lib/transport.h"
 #include "client/lib/wake.h"
-
-/* Whether the entry `index` is free. It reads the daemon's cache line only when it must. */
-static inline bool post_has_room(struct queue *queue, uint32_t index)
-{
-    if (index - queue->retired < queue->depth)
-        return true;
-    queue->retired = atomic_load_explicit(&queue->ring.header->retired, memory_order_acquire);
-    return index - queue->retired < queue->depth;
-}
 
 static inline uint32_t post_qp_state(const struct queue *queue)
 {

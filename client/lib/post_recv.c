@@ -4,14 +4,15 @@
 /* With this many more in the device than in the ring, the daemon refills it in time. */
 #define SAFE_RECEIVES 16
 
-static int build(struct queue *queue, uint32_t index, const struct ibv_recv_wr *request)
+static int build(struct slot *slot, uint32_t index, const struct ibv_recv_wr *request)
 {
+    struct queue *queue = &slot->object->queues->sides[SIDE_RECEIVE];
     struct ring_recv *entry = ring_entry(&queue->ring, index);
 
     if ((uint32_t)request->num_sge > queue->max_sge)
         return fail(EINVAL, "the request has %d SGEs; the receive queue takes at most %u",
                     request->num_sge, queue->max_sge);
-    if (!post_has_room(queue, index))
+    if (!room_is_free(slot, SIDE_RECEIVE, index))
         return fail(ENOMEM, "the receive queue is full at %u requests", queue->depth);
     entry->count = request->num_sge;
     entry->wr_id = request->wr_id;
@@ -63,7 +64,7 @@ static int post(struct verbsd *connection, uint64_t id, enum kind kind,
     if (kind == KIND_QP && post_qp_state(queue) == IBV_QPS_RESET)
         error = fail(EINVAL, "a QP in RESET takes no receives");
     while (*next && !error) {
-        error = build(queue, queue->index + count, *next);
+        error = build(slot, queue->index + count, *next);
         if (!error) {
             *next = (*next)->next;
             count++;

@@ -107,8 +107,9 @@ __attribute__((cold)) static int refuse(const struct object *qp,
 }
 
 /* Writes the next request at `index`, all but its stamp. */
-static int build(struct posting *posting, struct object *qp, uint32_t index)
+static int build(struct posting *posting, struct slot *slot, uint32_t index)
 {
+    struct object *qp = slot->object;
     const struct verbsd_send_wr *request = posting->next;
     struct queue *queue = &qp->queues->sides[SIDE_SEND];
     struct ring_send *entry = ring_entry(&queue->ring, index);
@@ -127,7 +128,7 @@ static int build(struct posting *posting, struct object *qp, uint32_t index)
     if (!work_send_is_valid(qp->type, &qp->queues->qp.cap, request->opcode, request->send_flags,
                             count))
         return refuse(qp, request, count);
-    if (!post_has_room(queue, index))
+    if (!room_is_free(slot, SIDE_SEND, index))
         return fail(ENOMEM, "the send queue is full at %u requests; only completions make room",
                     queue->depth);
     error = build_target(posting, qp->type, entry);
@@ -189,7 +190,7 @@ static int post(struct posting *posting, verbsd_qp qp)
         error = fail(EINVAL, "a QP in %s takes no sends; it must reach RTS first",
                      qp_state_name(state));
     while (posting->next && !error) {
-        error = build(posting, slot->object, queue->index + count);
+        error = build(posting, slot, queue->index + count);
         if (!error) {
             posting->next = posting->next->next;
             count++;

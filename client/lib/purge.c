@@ -1,6 +1,13 @@
 #include "client/lib/purge.h"
 
+#include "client/lib/room.h"
+
 #include <stdlib.h>
+
+static void on_drop(void *table, const struct ring_completion *completion)
+{
+    room_free(table, completion);
+}
 
 static void purge(struct verbsd *connection, struct object *cq, uint32_t *numbers, size_t count)
 {
@@ -10,7 +17,8 @@ static void purge(struct verbsd *connection, struct object *cq, uint32_t *number
     slot = table_lock(&connection->table, cq->id, KIND_CQ, SIDE_COMPLETIONS);
     if (!slot)
         return;
-    queue->index = ring_purge(&queue->ring, queue->index, numbers, count);
+    queue->index =
+        ring_purge(&queue->ring, queue->index, numbers, count, on_drop, &connection->table);
     atomic_store_explicit(&queue->ring.header->head, queue->index, memory_order_release);
     spinlock_give(&slot->locks[SIDE_COMPLETIONS]);
 }
@@ -49,7 +57,7 @@ void purge_note(struct verbsd *connection, struct list *cqs, const struct object
     }
 }
 
-void purge_cancel(struct object *cq)
+static void forget(struct object *cq)
 {
     struct cq_purge *pending = &cq->queues->cq.purge;
 
@@ -64,6 +72,16 @@ void purge_run(struct verbsd *connection, struct list *cqs)
         struct cq_purge *pending = container_of(list_shift(cqs), struct cq_purge, link);
 
         purge(connection, pending->cq, pending->numbers, pending->count);
-        purge_cancel(pending->cq);
+        forget(pending->cq);
     }
+}
+
+void purge_all(struct verbsd *connection, struct object *cq)
+{
+    struct queue *queue = &cq->queues->sides[SIDE_COMPLETIONS];
+    const struct ring_completion *completion;
+
+    forget(cq);
+    while ((completion = ring_peek(&queue->ring, queue->index++)))
+        room_free(&connection->table, completion);
 }

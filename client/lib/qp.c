@@ -9,6 +9,16 @@ static int check_limit(const char *name, uint32_t value, uint32_t limit)
     return value <= limit ? 0 : fail(EINVAL, "%s is %u; the limit is %u", name, value, limit);
 }
 
+static int init_work_queue(struct verbsd *connection, struct queue *queue, uint32_t depth,
+                           uint32_t stride, Verbsd__Ring *ring)
+{
+    int error = queue_init(connection, queue, depth, stride, ring);
+
+    if (!error && (connection->options.flags & VERBSD_FREE_ON_POLL))
+        atomic_store_explicit(&queue->ring.header->wants_tags, 1, memory_order_relaxed);
+    return error;
+}
+
 static int init_receive_queue(struct verbsd *connection, struct object *object, uint32_t depth,
                               uint32_t max_sge, Verbsd__Ring *ring)
 {
@@ -19,7 +29,7 @@ static int init_receive_queue(struct verbsd *connection, struct object *object, 
         check_limit(is_shared ? "max_sge" : "max_recv_sge", max_sge, RING_MAX_SGE))
         return -EINVAL;
     queue->max_sge = max_sge;
-    return queue_init(connection, queue, depth, ring_recv_stride(max_sge), ring);
+    return init_work_queue(connection, queue, depth, ring_recv_stride(max_sge), ring);
 }
 
 static int init_send_queue(struct verbsd *connection, struct object *qp, Verbsd__Ring *ring)
@@ -30,8 +40,8 @@ static int init_send_queue(struct verbsd *connection, struct object *qp, Verbsd_
         check_limit("max_send_sge", cap->max_send_sge, RING_MAX_SGE) ||
         check_limit("max_inline_data", cap->max_inline_data, RING_MAX_INLINE))
         return -EINVAL;
-    return queue_init(connection, &qp->queues->sides[SIDE_SEND], cap->max_send_wr,
-                      ring_send_stride(cap->max_send_sge, cap->max_inline_data), ring);
+    return init_work_queue(connection, &qp->queues->sides[SIDE_SEND], cap->max_send_wr,
+                           ring_send_stride(cap->max_send_sge, cap->max_inline_data), ring);
 }
 
 int verbsd_create_srq(struct verbsd *connection, verbsd_pd pd, const struct verbsd_srq_attr *attr,

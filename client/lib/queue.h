@@ -7,8 +7,8 @@
 struct queue {
     struct ring ring; /* its header is NULL if the object has no such queue */
     uint32_t depth;
-    uint32_t index;   /* the next entry to post, or to poll */
-    uint32_t retired; /* work queues: the header's, as last seen */
+    uint32_t index; /* the next entry to post, or to poll */
+    uint32_t freed; /* work queues: requests that have given up their place, as last seen */
     uint32_t max_sge;
     struct arena_block *block;
 };

@@ -27,6 +27,8 @@ struct slot {
     struct object *object;
     _Atomic uint32_t type; /* of a QP or a window */
     struct spinlock locks[SIDE_COUNT];
+    /* Requests whose tagged completions have left their CQs. Here, since polls lock no QP. */
+    _Atomic uint32_t polled[SIDE_COUNT];
     /* Objects that the daemon destroyed unasked, and whose slot it then gave to another. */
     struct object *displaced;
     uint64_t oldest_serial, newest_serial;

@@ -1,6 +1,7 @@
 #include "client/lib/transport.h"
 
 #include "client/lib/rpc.h"
+#include "client/lib/stall.h"
 
 #include <poll.h>
 #include <stdarg.h>
@@ -248,8 +249,10 @@ void transport_look(struct verbsd *connection)
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     ready = poll(&wanted, 1, 0);
     pthread_setcancelstate(cancel_state, NULL);
-    if (ready <= 0)
+    if (ready <= 0) {
+        stall_probe(connection);
         return;
+    }
     connection_lock(connection);
     transport_wait(connection, never, NULL, deadline_after(FAREWELL_WAIT_MS));
     connection_unlock(connection);

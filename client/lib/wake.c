@@ -26,17 +26,19 @@ int wake_attach(struct verbsd *connection, uint64_t buffer_id, void *address)
         close(doorbell);
         return error;
     }
+    connection_lock(connection);
     connection->doorbell = doorbell;
     connection->wake_page = address;
+    connection_unlock(connection);
     return 0;
 }
 
-bool wake_kick(struct verbsd *connection, struct ring_header *header, uint64_t id)
+/* Gives the slot, or NULL if none was free. */
+static _Atomic uint64_t *put_kick(struct verbsd *connection, uint64_t id)
 {
     _Atomic uint64_t *slot;
     bool is_free;
 
-    atomic_store_explicit(&header->watched, 1, memory_order_relaxed);
     spinlock_take(&connection->kick_lock);
     slot = &connection->wake_page->kicks[connection->next_kick % RING_KICK_SLOTS];
     is_free = !atomic_load_explicit(slot, memory_order_acquire);
@@ -46,7 +48,21 @@ bool wake_kick(struct verbsd *connection, struct ring_header *header, uint64_t i
     }
     spinlock_give(&connection->kick_lock);
     atomic_thread_fence(memory_order_seq_cst);
-    return is_free;
+    return is_free ? slot : NULL;
+}
+
+bool wake_kick(struct verbsd *connection, struct ring_header *header, uint64_t id)
+{
+    atomic_store_explicit(&header->watched, 1, memory_order_relaxed);
+    return put_kick(connection, id) != NULL;
+}
+
+_Atomic uint64_t *wake_probe(struct verbsd *connection)
+{
+    _Atomic uint64_t *slot = put_kick(connection, WAKE_PROBE);
+
+    wake_ring_doorbell(connection);
+    return slot;
 }
 
 void wake_ring_doorbell(struct verbsd *connection)

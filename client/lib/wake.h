@@ -3,11 +3,17 @@
 
 #include "client/lib/call.h"
 
+/* Not 0, and the handle of nothing. */
+#define WAKE_PROBE 1
+
 /* Makes the zeroed start of a buffer the connection's wake page. */
 int wake_attach(struct verbsd *connection, uint64_t buffer_id, void *address);
 
 /* Step 2 for a ring that is not watched. False if there was no free slot. */
 bool wake_kick(struct verbsd *connection, struct ring_header *header, uint64_t id);
+/* Kicks WAKE_PROBE, and gives the slot that holds it until the daemon looks; NULL if none is free.
+ */
+_Atomic uint64_t *wake_probe(struct verbsd *connection);
 void wake_ring_doorbell(struct verbsd *connection);
 /* Has the daemon serve a queue, and waits for that. */
 void wake_by_request(struct verbsd *connection, uint64_t id);

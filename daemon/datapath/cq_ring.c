@@ -177,5 +177,5 @@ bool cq_ring_take(struct cq *cq, struct ring_completion *completion)
 void cq_ring_purge(struct cq *cq, uint32_t qp_num)
 {
     if (!cq->memory.mapping)
-        write_head(cq, ring_purge(&cq->memory.ring, read_head(cq), &qp_num, 1));
+        write_head(cq, ring_purge(&cq->memory.ring, read_head(cq), &qp_num, 1, NULL, NULL));
 }

@@ -86,6 +86,8 @@ struct work_queue {
     uint32_t consumed, retired;
     uint32_t epoch; /* tells this queue's completions from those of an earlier one */
     bool receives;
+    /* With RING_TAGGED: its tag, and how many retired requests were counted each way. */
+    uint32_t tag, retired_tagged, retired_untagged;
 
     struct send_slot *send_slots; /* by index & slot_mask */
     uint32_t slot_mask, window_changes;

@@ -27,6 +27,33 @@ static void show_retired(struct work_queue *queue)
                               memory_order_release);
 }
 
+/* Counts the requests that have retired with no completion in any ring to stand for them. */
+static void count_untagged(struct work_queue *queue)
+{
+    if (!queue->tag)
+        return;
+    queue->retired_untagged = queue->retired - queue->retired_tagged;
+    atomic_store_explicit(&queue->memory.ring.header->retired_untagged, queue->retired_untagged,
+                          memory_order_relaxed);
+}
+
+/* As cq_ring_put(). The completion stands for all that has retired since the last one. */
+static bool publish(struct work_queue *queue, struct cq *cq, struct ring_completion *completion,
+                    bool solicited)
+{
+    uint32_t count = queue->retired - queue->retired_tagged - queue->retired_untagged;
+
+    completion->tag = queue->tag;
+    if (queue->tag && !queue->receives)
+        completion->sends_retired = count;
+    if (!cq_ring_put(cq, completion, solicited)) {
+        count_untagged(queue);
+        return false;
+    }
+    queue->retired_tagged += count;
+    return true;
+}
+
 static void finish_window_change(struct work_queue *queue, uint32_t index, bool succeeded)
 {
     const struct send_slot *slot = &queue->send_slots[index & queue->slot_mask];
@@ -67,14 +94,14 @@ static void retire_receive(struct work_queue *queue, uint32_t slot)
     show_retired(queue);
 }
 
-static void deliver(struct work_queue *queue, struct cq *cq,
-                    const struct ring_completion *completion, bool solicited, const char *reason)
+static void deliver(struct work_queue *queue, struct cq *cq, struct ring_completion *completion,
+                    bool solicited, const char *reason)
 {
     struct qp *qp = work_queue_qp(queue);
 
     if (completion->status != IBV_WC_SUCCESS && completion->status != IBV_WC_WR_FLUSH_ERR)
         failure_record(queue, cq, completion, reason);
-    if (cq_ring_put(cq, completion, solicited) || !qp || qp->state == IBV_QPS_ERR || !qp->hw)
+    if (publish(queue, cq, completion, solicited) || !qp || qp->state == IBV_QPS_ERR || !qp->hw)
         return;
     qp_force_error(qp, "its CQ overran");
     context_send_event(&qp->object, IBV_EVENT_QP_FATAL, 0, "its CQ overran");
@@ -189,11 +216,12 @@ void retire_refused(struct work_queue *queue, uint32_t slot, const char *reason)
             retire_sends(queue, queue->retired, false);
     }
     if (!queue->cq) {
+        count_untagged(queue);
         context_send_event(queue->owner, IBV_EVENT_SRQ_ERR, 0, reason);
         return;
     }
     failure_record(queue, queue->cq, &completion, reason);
-    cq_ring_put(queue->cq, &completion, false);
+    publish(queue, queue->cq, &completion, false);
     cq_ring_announce(queue->cq);
 }
 
@@ -207,4 +235,5 @@ void retire_all(struct work_queue *queue)
     queue->retired = queue->consumed;
     queue->epoch = ++last_epoch % COOKIE_EPOCH_MASK + 1;
     show_retired(queue);
+    count_untagged(queue);
 }

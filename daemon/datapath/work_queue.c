@@ -67,6 +67,10 @@ int work_queue_open(struct work_queue *queue, struct object *owner,
         return refuse_no_memory(error);
     if (shape->receives && !owner->context->device->pulls_receives)
         ring_memory_set_flag(&queue->memory, RING_WAIT_FOR_RECEIVES);
+    if (place && atomic_load(&queue->memory.ring.header->wants_tags)) {
+        queue->tag = ring_tag(owner->handle, shape->receives);
+        ring_memory_set_flag(&queue->memory, RING_TAGGED);
+    }
     retire_all(queue);
     return 0;
 }

@@ -21,16 +21,21 @@ void require_or_exit(bool condition, const char *text, int line)
     _exit(1);
 }
 
-void client_open(struct client *client)
+void client_open_with(struct client *client, const struct verbsd_options *options)
 {
     const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_MW_BIND;
 
-    require(!verbsd_connect(NULL, &client->verbsd));
+    require(!verbsd_connect_with(NULL, options, &client->verbsd));
     require(!verbsd_open_device(client->verbsd, "soft0", &client->context));
     require(!verbsd_alloc_pd(client->verbsd, client->context, &client->pd));
     require(!verbsd_alloc_buffer(client->verbsd, BUFFER_SIZE, &client->buffer));
     require(!verbsd_reg_mr(client->verbsd, client->pd, client->buffer.addr, BUFFER_SIZE, access,
                            &client->mr));
+}
+
+void client_open(struct client *client)
+{
+    client_open_with(client, NULL);
 }
 
 void client_close(struct client *client)

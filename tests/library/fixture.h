@@ -8,7 +8,7 @@
 #include <stdarg.h>
 #include <stdbool.h>
 #include <string.h>
-#include <verbsd.h>
+#include <verbsd_options.h>
 
 #include <cmocka.h>
 
@@ -41,6 +41,7 @@ struct loop {
 };
 
 void client_open(struct client *client);
+void client_open_with(struct client *client, const struct verbsd_options *options);
 void client_close(struct client *client);
 /* These give a `struct client` as the state. */
 int client_setup(void **state);

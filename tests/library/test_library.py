@@ -25,7 +25,7 @@ def test_example(daemon, device):
     wait_until_empty(daemon)
 
 
-@pytest.mark.parametrize("name", ["cleanup", "event_order", "forking", "submitting"])
+@pytest.mark.parametrize("name", ["cleanup", "event_order", "forking", "room", "submitting"])
 def test_cases(cmocka, daemon, name):
     cmocka([program(name)], env=daemon.env)
 
@@ -54,6 +54,10 @@ def test_stopped_daemon(cmocka, daemon):
     wait_until_empty(daemon)
 
 
+def test_stalls(cmocka, daemon):
+    cmocka([program("stalls"), daemon.pid], env=daemon.env)
+
+
 def test_system_calls(daemon, tmp_path):
     trace = tmp_path / "trace"
     run(["strace", "-o", trace, program("busy", "release"), daemon.pid], env=daemon.env)
@@ -67,9 +71,10 @@ def test_system_calls(daemon, tmp_path):
     assert pipelined["sendto"] < 100
 
 
-def test_threads(cmocka):
+@pytest.mark.parametrize("name", ["room", "threads"])
+def test_threads(cmocka, name):
     with Daemon(variant="tsan") as daemon:
-        cmocka([program("threads", "tsan")], env=daemon.env)
+        cmocka([program(name, "tsan")], env=daemon.env)
 
 
 def test_threads_leave_no_memory_errors(cmocka, daemon):

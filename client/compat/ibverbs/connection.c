@@ -4,6 +4,9 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <verbsd_options.h>
+
+#define STALL_MS 3000
 
 struct shared_file {
     struct list link;
@@ -30,14 +33,21 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, leave_to_parent);
 }
 
+static void report_stall(const char *sentence, void *unused)
+{
+    report_once(sentence);
+}
+
 static int connect_current(void)
 {
+    static const struct verbsd_options options = {
+        .flags = VERBSD_FREE_ON_POLL, .stall_ms = STALL_MS, .on_stall = report_stall};
     struct connection *connection = calloc(1, sizeof(*connection));
     int result;
 
     if (!connection)
         return -ENOMEM;
-    result = verbsd_connect(NULL, &connection->verbsd);
+    result = verbsd_connect_with(NULL, &options, &connection->verbsd);
     if (result < 0) {
         report_once(verbsd_last_error());
         free(connection);
