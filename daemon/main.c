@@ -146,6 +146,8 @@ int main(int count, char **arguments)
     }
     settings_measure_process();
     settings_adopt(config);
+    if (options.is_private)
+        settings_make_private();
     if (options.has_soft_mode)
         settings_force_soft_mode(options.soft_mode);
 

@@ -1,6 +1,7 @@
 # Each folder uses only those above it here, and proto/.
 subdir('base')
 subdir('config')
+subdir('memory')
 subdir('device')
 subdir('core')
 subdir('datapath')

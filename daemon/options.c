@@ -18,6 +18,7 @@ static const char help[] =
     "      --config FILE   read this configuration (default: " CONFIG_DEFAULT_PATH ")\n"
     "      --soft MODE     offer the built-in device soft0: auto (if the host has no\n"
     "                      RDMA device), on, off, or only (and no other device)\n"
+    "      --private       serve only the daemon's own user, which is faster on soft0\n"
     "      --check-config  print the effective settings, or what is wrong, and exit\n"
     "  -h, --help          show this help\n"
     "      --version       show the version\n"
@@ -46,13 +47,10 @@ static enum soft_mode parse_soft_mode(const char *text)
 void options_parse(int count, char **arguments, struct options *options)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'},
-        {"config", required_argument, NULL, 'c'},
-        {"soft", required_argument, NULL, 'S'},
-        {"check-config", no_argument, NULL, 'C'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},
-        {0},
+        {"socket", required_argument, NULL, 's'}, {"config", required_argument, NULL, 'c'},
+        {"soft", required_argument, NULL, 'S'},   {"private", no_argument, NULL, 'p'},
+        {"check-config", no_argument, NULL, 'C'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},      {0},
     };
     int option;
 
@@ -68,6 +66,9 @@ void options_parse(int count, char **arguments, struct options *options)
         case 'S':
             options->has_soft_mode = true;
             options->soft_mode = parse_soft_mode(optarg);
+            break;
+        case 'p':
+            options->is_private = true;
             break;
         case 'C':
             options->check_config = true;

@@ -15,7 +15,9 @@
     F(max_mcast_grp) F(max_mcast_qp_attach) F(max_total_mcast_qp_attach) F(max_ah) F(max_srq) \
     F(max_srq_wr) F(max_srq_sge) F(max_pkeys) F(local_ca_ack_delay) F(phys_port_cnt)
 #define DEVICE_EX_FIELDS(F) \
-    F(completion_timestamp_mask) F(hca_core_clock) F(device_cap_flags_ex) F(phys_port_cnt_ex)
+    F(completion_timestamp_mask) F(hca_core_clock) F(device_cap_flags_ex) F(phys_port_cnt_ex) \
+    F(xrc_odp_caps)
+#define ODP_FIELDS(F) F(rc_odp_caps) F(uc_odp_caps) F(ud_odp_caps)
 #define PORT_FIELDS(F) \
     F(state) F(max_mtu) F(active_mtu) F(gid_tbl_len) F(port_cap_flags) F(max_msg_sz) \
     F(bad_pkey_cntr) F(qkey_viol_cntr) F(pkey_tbl_len) F(lid) F(sm_lid) F(lmc) F(max_vl_num) \
@@ -51,6 +53,8 @@ void device_attr_to_message(const struct ibv_device_attr_ex *attr, Verbsd__Devic
     verbsd__device_attr__init(message);
     FOR_FIELDS(DEVICE_FIELDS, COPY, message, &attr->orig_attr);
     FOR_FIELDS(DEVICE_EX_FIELDS, COPY, message, attr);
+    FOR_FIELDS(ODP_FIELDS, COPY, message, &attr->odp_caps.per_transport_caps);
+    message->general_caps = attr->odp_caps.general_caps;
     message->fw_ver = (char *)attr->orig_attr.fw_ver;
     message->node_guid = be64toh(attr->orig_attr.node_guid);
     message->sys_image_guid = be64toh(attr->orig_attr.sys_image_guid);
@@ -63,6 +67,8 @@ void device_attr_from_message(const Verbsd__DeviceAttr *message, struct ibv_devi
         return;
     FOR_FIELDS(DEVICE_FIELDS, COPY, &attr->orig_attr, message);
     FOR_FIELDS(DEVICE_EX_FIELDS, COPY, attr, message);
+    FOR_FIELDS(ODP_FIELDS, COPY, &attr->odp_caps.per_transport_caps, message);
+    attr->odp_caps.general_caps = message->general_caps;
     snprintf(attr->orig_attr.fw_ver, sizeof(attr->orig_attr.fw_ver), "%s", message->fw_ver);
     attr->orig_attr.node_guid = htobe64(message->node_guid);
     attr->orig_attr.sys_image_guid = htobe64(message->sys_image_guid);

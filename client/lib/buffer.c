@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
+#include <verbsd_private.h>
 
 struct mapping {
     char *address;
@@ -99,15 +100,25 @@ int buffer_find_extent(struct verbsd *connection, void *address, size_t length,
     return 0;
 }
 
-int verbsd_share_buffer(struct verbsd *connection, int fd, verbsd_buffer *buffer)
+static int share(struct verbsd *connection, Verbsd__Request request, int fd, verbsd_buffer *buffer)
 {
-    Verbsd__Request request = REQUEST(SHARE_BUFFER, share_buffer, EMPTY());
     struct call call = {.object = object_new(KIND_BUFFER, 0),
                         .has_descriptor = true,
                         .descriptor = fd,
                         .output = buffer};
 
     return object_create(connection, &call, &request, NULL);
+}
+
+int verbsd_share_buffer(struct verbsd *connection, int fd, verbsd_buffer *buffer)
+{
+    return share(connection, (Verbsd__Request)REQUEST(SHARE_BUFFER, share_buffer, EMPTY()), fd,
+                 buffer);
+}
+
+int verbsd_share_file(struct verbsd *connection, int fd, verbsd_buffer *buffer)
+{
+    return share(connection, (Verbsd__Request)REQUEST(SHARE_FILE, share_file, EMPTY()), fd, buffer);
 }
 
 /* The kernel does not refuse shared memory that cannot fit; it kills for it. */

@@ -6,6 +6,8 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+#include <verbsd_private.h>
 
 static int alloc_pd(struct verbsd *connection, verbsd_context context, verbsd_pd *pd,
                     const struct submission *submission)
@@ -103,6 +105,43 @@ int verbsd_reg_mr_extents(struct verbsd *connection, verbsd_pd pd,
                           unsigned access, verbsd_mr *mr)
 {
     return reg_region(connection, &(struct region){pd, extents, count, iova, access}, mr, NULL);
+}
+
+int verbsd_share_address_space(struct verbsd *connection)
+{
+    Verbsd__Request request = REQUEST(SHARE_ADDRESS_SPACE, share_address_space, EMPTY());
+    /* /proc/self has no memory once the main thread has exited. */
+    int fd = open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC), result;
+
+    if (fd < 0)
+        return fail_errno("cannot open /proc/thread-self/mem");
+    result = rpc_call(connection, &request, fd, NULL);
+    close(fd);
+    return result;
+}
+
+int verbsd_reg_range(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
+                     uint64_t iova, unsigned access, verbsd_mr *mr)
+{
+    Verbsd__RegRange message = VERBSD__REG_RANGE__INIT;
+    Verbsd__Request request = REQUEST(REG_RANGE, reg_range, &message);
+
+    message.pd = pd.id;
+    message.address = (uintptr_t)addr;
+    message.length = length;
+    message.iova = iova;
+    message.access = access;
+    return object_create_under(connection, KIND_MR, pd.id, &request, mr, NULL);
+}
+
+int verbsd_exchange_keys(struct verbsd *connection, verbsd_mr first, verbsd_mr second)
+{
+    Verbsd__ExchangeKeys message = VERBSD__EXCHANGE_KEYS__INIT;
+    Verbsd__Request request = REQUEST(EXCHANGE_KEYS, exchange_keys, &message);
+
+    message.first = first.id;
+    message.second = second.id;
+    return rpc_call(connection, &request, -1, NULL);
 }
 
 static int read_piece(struct verbsd *connection, verbsd_mr mr, uint64_t offset, uint8_t *data,

@@ -69,6 +69,7 @@ struct account *account_get(const struct identity *who)
     account->uid = who->tenant ? 0 : who->uid;
     list_init(&account->device_uses);
     crew_init(&account->crew);
+    copy_queue_init(&account->copies, &account->crew);
     list_append(&accounts, &account->link);
     account_count++;
     return account;

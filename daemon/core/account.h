@@ -4,6 +4,7 @@
 #include "daemon/base/log.h"
 #include "daemon/base/worker.h"
 #include "daemon/config/config.h"
+#include "daemon/memory/copy.h"
 #include "proto/handle.h"
 
 #include <infiniband/verbs.h>
@@ -30,6 +31,7 @@ struct account {
     uint64_t used[RESOURCE_COUNT], refusals[RESOURCE_COUNT];
     struct list device_uses;
     struct crew crew;
+    struct copy_queue copies;
     struct log_limit log_limit, debug_limit;
 };
 

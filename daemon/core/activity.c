@@ -153,6 +153,12 @@ void activity_failed(const struct object *object, const char *text)
                                             .object = object});
 }
 
+void activity_access_dropped(const struct client *client, const char *text)
+{
+    publish(client, (struct report){
+                        .type = TYPE(FAILURE), .level = LOG_INFO, .verb = "failure", .text = text});
+}
+
 void activity_refused(const struct client *client, const char *request, const char *reason)
 {
     char text[ERROR_TEXT_SIZE + 64];

@@ -8,6 +8,7 @@ void activity_disconnected(const struct client *client, const uint64_t left_behi
 void activity_created(const struct object *object);
 void activity_destroyed(const struct object *object);
 void activity_failed(const struct object *object, const char *text);
+void activity_access_dropped(const struct client *client, const char *text);
 void activity_refused(const struct client *client, const char *request, const char *reason);
 /* A warning for the log alone. `object` may be NULL. */
 void activity_warn(const struct client *client, const struct object *object, const char *text);

@@ -1,6 +1,7 @@
 #include "daemon/core/client.h"
 
 #include "daemon/base/text.h"
+#include "daemon/core/descriptor.h"
 #include "daemon/core/settings.h"
 
 #include <fcntl.h>
@@ -27,6 +28,9 @@ int client_admit(struct client *client, struct error *error)
 
     client->id = ++last_id;
     client_set_command(client, NULL, 0);
+    if (settings_is_private() && client->identity.uid != geteuid())
+        return refuse(error, EACCES, "uid %u may not connect: the daemon is private to uid %u",
+                      client->identity.uid, geteuid());
     if (!config_admits(settings(), &client->identity, geteuid()))
         return refuse(error, EACCES,
                       "uid %u may not connect: the daemon's configuration allows neither that user "
@@ -41,6 +45,7 @@ int client_admit(struct client *client, struct error *error)
     list_init(&client->root.early_dependants);
     list_init(&client->root.late_dependants);
     list_init(&client->lost_contexts);
+    client->copier.queue = &client->account->copies;
     handle_table_init(&client->handles, client->id);
     list_append(&clients, &client->link);
     return 0;
@@ -50,6 +55,7 @@ void client_retire(struct client *client)
 {
     task_cancel(&client->attention);
     list_remove(&client->link);
+    descriptor_release(client->memory_file);
     handle_table_free(&client->handles);
     account_refund(client->account, RESOURCE_QUEUE_BYTES, client->handle_bytes_charged);
     account_refund(client->account, RESOURCE_CONNECTIONS, 1);

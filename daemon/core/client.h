@@ -24,7 +24,10 @@ struct client {
     struct handle_table handles;
     uint64_t handle_bytes_charged;
     uint64_t object_count, registered_bytes;
-    struct lane *lane; /* the data path's */
+    struct lane *lane;              /* the data path's */
+    struct descriptor *memory_file; /* once it has shared `space` */
+    struct address_space space;
+    struct copier copier;
 
     /*
      * A client does one thing at a time: a request, or a cascade. So nothing is destroyed under a
@@ -42,7 +45,7 @@ extern struct list clients;
 
 /* Fills in a zeroed client whose identity and account are set, and charges the connection. */
 int client_admit(struct client *client, struct error *error);
-/* For an admitted client with no objects. */
+/* For an admitted client with no objects, and no access to its memory under way. */
 void client_retire(struct client *client);
 void client_set_command(struct client *client, const void *claimed, size_t length);
 /* Asks the server to disconnect it. `code` is a positive errno, or 0 with no reason. */

@@ -37,6 +37,7 @@ struct mr {
     struct mapping *mapping;
     struct device_mr_attr attr;
     uint32_t lkey, rkey;
+    bool pin_only; /* as one of its buffers is */
 };
 
 struct ah {

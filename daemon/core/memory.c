@@ -65,9 +65,30 @@ static int refuse_mapping(uint64_t length, struct error *error)
                   length);
 }
 
-/* Reserves `length` bytes of address space, for `pieces` calls of place(). */
+/* Addresses that leave `remainder` when divided by `modulus`, a power of two. */
+struct placement {
+    uint64_t modulus, remainder;
+};
+
+static char *reserve(uint64_t length, struct placement placement)
+{
+    uint64_t slack = placement.modulus - memory_page_size(), skipped;
+    char *start =
+        mmap(NULL, length + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    if (start == MAP_FAILED)
+        return start;
+    skipped = (placement.remainder - (uintptr_t)start) & slack;
+    if (skipped)
+        munmap(start, skipped);
+    if (skipped < slack)
+        munmap(start + skipped + length, slack - skipped);
+    return start + skipped;
+}
+
+/* Reserves `length` bytes of address space, in which `pieces` extents will be mapped. */
 static int mapping_new(struct client *client, uint64_t length, size_t pieces,
-                       struct mapping **result, struct error *error)
+                       struct placement placement, struct mapping **result, struct error *error)
 {
     struct mapping *mapping = malloc(sizeof(*mapping));
     size_t charge = pieces + length / BYTES_PER_MAPPING;
@@ -83,8 +104,7 @@ static int mapping_new(struct client *client, uint64_t length, size_t pieces,
     *mapping = (struct mapping){
         .job = {.work = unmap, .done = free_mapping},
         .account = client->account,
-        .address =
-            mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
+        .address = reserve(length, placement),
         .length = length,
         .references = 1,
         .charge = charge,
@@ -101,29 +121,42 @@ static int mapping_new(struct client *client, uint64_t length, size_t pieces,
 /* The extent's pages. */
 static struct extent round_out(const struct extent *extent, uint64_t alignment)
 {
-    uint64_t start = align_down(extent->offset, alignment);
-    uint64_t end = MIN(align_up(extent->offset + extent->length, alignment),
-                       align_up(extent->buffer->size, memory_page_size()));
+    uint64_t page_size = extent->buffer->page_size;
+    uint64_t start = align_down(extent->offset, MAX(alignment, page_size));
+    uint64_t end = MIN(align_up(extent->offset + extent->length, MAX(alignment, page_size)),
+                       align_up(extent->buffer->size, page_size));
 
     return (struct extent){extent->buffer, start, end - start};
 }
 
-static int map_pages(const struct extent *extents, size_t count, uint64_t alignment,
+/* `iova` is that of the first extent's first byte. */
+static int map_pages(const struct extent *extents, size_t count, uint64_t alignment, uint64_t iova,
                      struct mapping **result, struct error *error)
 {
+    struct placement placement = {0,
+                                  iova - (extents->offset - round_out(extents, alignment).offset)};
     struct mapping *mapping = NULL;
     uint64_t length = 0, placed = 0;
     int status;
 
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        uint64_t page_size = extents[i].buffer->page_size;
+
+        if ((placement.remainder + length) % page_size)
+            return refuse(error, EINVAL,
+                          "extent %zu and its iova must have the same offset in their huge pages",
+                          i);
+        placement.modulus = MAX(placement.modulus, page_size);
         length += round_out(&extents[i], alignment).length;
-    status = mapping_new(extents->buffer->object.client, length, count, &mapping, error);
+    }
+    status = mapping_new(extents->buffer->object.client, length, count, placement, &mapping, error);
     if (!mapping)
         return status;
     for (size_t i = 0; i < count; i++) {
         struct extent pages = round_out(&extents[i], alignment);
 
-        if (mmap(mapping->address + placed, pages.length, PROT_READ | PROT_WRITE,
+        if (mmap(mapping->address + placed, pages.length,
+                 pages.buffer->read_only ? PROT_READ : PROT_READ | PROT_WRITE,
                  MAP_SHARED | MAP_FIXED, pages.buffer->file->fd,
                  (off_t)pages.offset) == MAP_FAILED) {
             status = refuse_mapping(pages.length, error);
@@ -158,7 +191,7 @@ static int share_window(const struct extent *extent, struct mapping **result, st
             return 0;
         }
     }
-    status = map_pages(extent, 1, MEMORY_WINDOW_SIZE, result, error);
+    status = map_pages(extent, 1, MEMORY_WINDOW_SIZE, extent->offset, result, error);
     if (status == 0)
         list_prepend(known, &(*result)->link);
     return status;
@@ -167,31 +200,37 @@ static int share_window(const struct extent *extent, struct mapping **result, st
 static int check_joints(const struct extent *extents, size_t count, struct error *error)
 {
     for (size_t i = 1; i < count; i++)
-        if ((extents[i - 1].offset + extents[i - 1].length) % memory_page_size() ||
-            extents[i].offset % memory_page_size())
+        if ((extents[i - 1].offset + extents[i - 1].length) % extents[i - 1].buffer->page_size ||
+            extents[i].offset % extents[i].buffer->page_size)
             return refuse(error, EINVAL, "extents %zu and %zu do not meet at page boundaries",
                           i - 1, i);
     return 0;
 }
 
-int memory_map(const struct extent *extents, size_t count, struct mapping **mapping, void **address,
-               struct error *error)
+int memory_map_as(const struct extent *extents, size_t count, uint64_t iova,
+                  struct mapping **mapping, void **address, struct error *error)
 {
     int status = check_joints(extents, count, error);
 
     if (status < 0)
         return status;
-    if (count == 1)
+    if (count == 1 && !extents->buffer->pin_only)
         status = share_window(extents, mapping, error);
     else
-        status = map_pages(extents, count, memory_page_size(), mapping, error);
+        status = map_pages(extents, count, memory_page_size(), iova, mapping, error);
     if (status == 0)
         *address = (*mapping)->address + (extents->offset - (*mapping)->offset);
     return status;
 }
 
-int extent_find(struct client *client, uint64_t buffer, uint64_t offset, uint64_t length,
-                struct extent *extent, struct error *error)
+int memory_map(const struct extent *extents, size_t count, struct mapping **mapping, void **address,
+               struct error *error)
+{
+    return memory_map_as(extents, count, extents->offset, mapping, address, error);
+}
+
+int extent_find_to_pin(struct client *client, uint64_t buffer, uint64_t offset, uint64_t length,
+                       struct extent *extent, struct error *error)
 {
     int status = object_find(client, buffer, KIND_BUFFER, &extent->buffer, error);
 
@@ -205,6 +244,17 @@ int extent_find(struct client *client, uint64_t buffer, uint64_t offset, uint64_
     extent->offset = offset;
     extent->length = length;
     return 0;
+}
+
+int extent_find(struct client *client, uint64_t buffer, uint64_t offset, uint64_t length,
+                struct extent *extent, struct error *error)
+{
+    int status = extent_find_to_pin(client, buffer, offset, length, extent, error);
+
+    if (status == 0 && extent->buffer->pin_only)
+        return refuse(error, EINVAL,
+                      "a buffer from share_file serves only for regions of host devices");
+    return status;
 }
 
 static void release_buffer(struct object *object)
@@ -234,17 +284,10 @@ static const struct object_class buffer_class = {
     .describe = describe_buffer,
 };
 
-/* Seals are asked for first: that call never reaches a file system, where the others could block.
- */
-static int check_memfd(int fd, uint64_t *size, struct error *error)
+static int check_seals(int fd, int seals, struct error *error)
 {
-    int seals = fcntl(fd, F_GET_SEALS);
     struct statfs file_system;
-    struct stat status;
 
-    if (seals < 0)
-        return refuse(error, EINVAL,
-                      "a buffer must be a sealed memfd; this descriptor is no memfd");
     if ((seals & REQUIRED_SEALS) != REQUIRED_SEALS)
         return refuse(error, EINVAL, "the memfd must be sealed with F_SEAL_SHRINK and F_SEAL_GROW");
     if ((seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) ||
@@ -252,30 +295,57 @@ static int check_memfd(int fd, uint64_t *size, struct error *error)
         return refuse(error, EINVAL, "the memfd must be writable");
     if (fstatfs(fd, &file_system) < 0 || file_system.f_type != TMPFS_MAGIC)
         return refuse(error, EINVAL, "the memfd must not use huge pages");
-    if (fstat(fd, &status) < 0 || status.st_size <= 0)
-        return refuse(error, EINVAL, "the memfd is empty");
-    *size = status.st_size;
     return 0;
 }
 
-int buffer_new(struct client *client, struct descriptor **file, struct buffer **result,
-               struct error *error)
+/*
+ * Seals are asked for first: that call never reaches a file system, where the others could block,
+ * and only tmpfs and hugetlbfs answer it.
+ */
+static int check_file(int fd, bool pin_only, struct stat *status, struct error *error)
 {
+    int seals = fcntl(fd, F_GET_SEALS);
+
+    if (seals < 0)
+        return refuse(error, EINVAL, "%s",
+                      pin_only ? "the file must be on tmpfs or hugetlbfs"
+                               : "a buffer must be a sealed memfd; this descriptor is no memfd");
+    if (!pin_only && check_seals(fd, seals, error) < 0)
+        return -EINVAL;
+    if (fstat(fd, status) < 0 || status->st_size <= 0)
+        return refuse(error, EINVAL, "the %s is empty", pin_only ? "file" : "memfd");
+    return 0;
+}
+
+static uint64_t page_size_of(int fd)
+{
+    struct statfs file_system;
+
+    return fstatfs(fd, &file_system) == 0 ? (uint64_t)file_system.f_bsize : memory_page_size();
+}
+
+int buffer_new(struct client *client, struct descriptor **file, bool pin_only,
+               struct buffer **result, struct error *error)
+{
+    struct stat file_status = {0};
     struct buffer *buffer;
-    uint64_t size = 0;
     int status;
 
     if (!*file)
-        return refuse(error, EBADF, "the request needs a descriptor: a sealed memfd");
-    status = check_memfd((*file)->fd, &size, error);
+        return refuse(error, EBADF, "the request needs a descriptor: a %s",
+                      pin_only ? "file in memory" : "sealed memfd");
+    status = check_file((*file)->fd, pin_only, &file_status, error);
     if (status < 0 || (status = object_new(&buffer_class, &client->root, &buffer, error)) < 0)
         return status;
-    buffer->size = size;
     buffer->file = *file;
     *file = NULL;
+    buffer->size = file_status.st_size;
+    buffer->page_size = page_size_of(buffer->file->fd);
+    buffer->pin_only = pin_only;
+    buffer->read_only = (fcntl(buffer->file->fd, F_GETFL) & O_ACCMODE) == O_RDONLY;
     list_init(&buffer->mappings);
-    if (size <= MEMORY_WINDOW_SIZE)
-        status = share_window(&(struct extent){buffer, 0, size}, &buffer->whole, error);
+    if (!pin_only && buffer->size <= MEMORY_WINDOW_SIZE)
+        status = share_window(&(struct extent){buffer, 0, buffer->size}, &buffer->whole, error);
     if (status < 0)
         object_free(&buffer->object);
     else

@@ -14,7 +14,7 @@
 static struct config *current;
 static struct limits ceilings;
 static uint64_t max_descriptors = RESOURCE_UNLIMITED, max_mappings = RESOURCE_UNLIMITED;
-static bool soft_mode_is_forced;
+static bool is_private, soft_mode_is_forced;
 static enum soft_mode forced_soft_mode;
 
 static uint64_t less_spare(uint64_t limit, uint64_t spare)
@@ -69,6 +69,16 @@ const struct config *settings(void)
 const struct limits *settings_ceilings(void)
 {
     return &ceilings;
+}
+
+void settings_make_private(void)
+{
+    is_private = true;
+}
+
+bool settings_is_private(void)
+{
+    return is_private;
 }
 
 void settings_force_soft_mode(enum soft_mode mode)

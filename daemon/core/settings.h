@@ -13,6 +13,10 @@ const struct limits *settings_ceilings(void);
 /* Reads the process's limits, raising those that it may. Before settings_adopt(). */
 void settings_measure_process(void);
 
+/* --private: the daemon serves its own user alone. */
+void settings_make_private(void);
+bool settings_is_private(void);
+
 /* --soft outranks the file. */
 void settings_force_soft_mode(enum soft_mode mode);
 enum soft_mode settings_soft_mode(void);

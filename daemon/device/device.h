@@ -18,6 +18,7 @@
 #pragma once
 
 #include "daemon/base/error.h"
+#include "daemon/memory/copy.h"
 
 #include <infiniband/verbs.h>
 #include <stdbool.h>
@@ -40,6 +41,7 @@ struct device {
     bool blocks;          /* slow operations may block */
     bool tells_solicited; /* completions carry `solicited` */
     bool pulls_receives;  /* calls refill_qp and refill_srq */
+    bool copies;          /* the processor moves its bytes, so regions can be reached by address */
     /* What the provider takes from the daemon's process, to be charged to the client. */
     unsigned descriptors_per_context, mappings_per_context, mappings_per_queue;
 };
@@ -49,6 +51,7 @@ struct device_context {
     struct device *device;
     const struct device_host *host;
     void *user;
+    struct copier *copier; /* the daemon sets it before any other call, for a device that copies */
     /* The daemon polls these and calls read_events(). They do not block; the backend closes them.
      */
     int event_fds[DEVICE_MAX_EVENT_FDS];
@@ -94,11 +97,12 @@ struct device_qp {
     uint32_t qp_num;
 };
 
-/* The daemon's memory [address, address + length) is known to work requests as `iova` onwards. */
+/* The memory [address, address + length) is known to work requests as `iova` onwards. */
 struct device_mr_attr {
     void *address; /* has the page offset of `iova`; NULL if `length` is 0 */
     uint64_t length, iova;
     unsigned access;
+    struct address_space *space; /* NULL for the daemon's own */
 };
 
 struct device_cq_attr {
@@ -247,6 +251,8 @@ struct device_ops {
     int (*reg_mr)(struct device_pd *pd, const struct device_mr_attr *attr, struct device_mr **mr,
                   struct error *error);
     int (*dereg_mr)(struct device_mr *mr, struct error *error);
+    /* Gives each region of one context the other's keys. -EBUSY while a window is bound. */
+    int (*exchange_keys)(struct device_mr *first, struct device_mr *second, struct error *error);
 
     int (*alloc_mw)(struct device_pd *pd, enum ibv_mw_type type, struct device_mw **mw,
                     struct error *error);

@@ -13,6 +13,9 @@
 
 /* No further request is served while this much of the replies waits to be sent. */
 #define OUTPUT_PAUSE_BYTES 32768
+/* A request waits for this many copies of the work that went before it, each for this long. */
+#define COPIES_BEFORE_REQUEST 8
+#define COPY_PATIENCE_NS (50 * NS_PER_MS)
 #define KNOWN_FEATURES VERBSD__FEATURE__FEATURE_RINGS
 
 struct connection {
@@ -23,9 +26,12 @@ struct connection {
     struct call call;
     Verbsd__Request__BodyCase serving;
     bool greeted;
-    bool busy;             /* a call or a cascade is PENDING */
-    bool emptying;         /* the last cascade has begun */
-    uint64_t ring_buffers; /* at departure */
+    bool busy;              /* a call or a cascade is PENDING */
+    bool emptying, emptied; /* the last cascade has begun, and has ended */
+    uint64_t ring_buffers;  /* at departure */
+    /* While it is linked, replies wait: one says that no more bytes move through something. */
+    struct copy_barrier barrier;
+    uint64_t last_awaited_copy; /* by the copier's count; 0 unless a request is waiting */
 };
 
 static void run(struct connection *connection);
@@ -63,12 +69,33 @@ static int serve_hello(struct connection *connection, const Verbsd__Hello *hello
     return 0;
 }
 
+static bool awaits_barrier(const struct connection *connection)
+{
+    return list_is_linked(&connection->barrier.link);
+}
+
+static void start_barrier(struct connection *connection)
+{
+    struct copy_queue *copies = &connection->client.account->copies;
+
+    if (connection->client.memory_file)
+        copy_barrier_start(&connection->barrier, copies, copies->submitted);
+}
+
+static void on_barrier_passed(struct copy_barrier *barrier)
+{
+    task_schedule(&container_of(barrier, struct connection, barrier)->client.attention);
+}
+
 static void end_call(struct connection *connection, int result)
 {
     struct call *call = &connection->call;
 
     descriptor_release(call->descriptor);
     call->descriptor = NULL;
+    if (connection->serving == VERBSD__REQUEST__BODY_DESTROY ||
+        connection->serving == VERBSD__REQUEST__BODY_MODIFY_QP)
+        start_barrier(connection);
     if (result < 0) {
         call->reply.error = -result;
         call->reply.reason = call->error.text;
@@ -127,7 +154,7 @@ static bool can_serve(struct connection *connection)
 {
     int ready;
 
-    if (connection->busy || connection->client.leaving ||
+    if (connection->busy || connection->client.leaving || awaits_barrier(connection) ||
         frame_queue_length(&connection->wire.output) >= OUTPUT_PAUSE_BYTES)
         return false;
     ready = frame_queue_ready(&connection->wire.input);
@@ -140,14 +167,28 @@ static bool can_serve(struct connection *connection)
     return ready > 0;
 }
 
-/* Work that was posted before a request goes before it. False if the slice ran out first. */
+/* Bounded, since the client may go on posting, and a peer's page fault may never end. */
+static bool awaits_copies(struct connection *connection)
+{
+    const struct copier *copier = &connection->client.copier;
+
+    if (!connection->last_awaited_copy)
+        connection->last_awaited_copy = copier->started + COPIES_BEFORE_REQUEST;
+    if (copier->unfinished && copier->started <= connection->last_awaited_copy &&
+        monotonic_ns() - copier->last_start_ns < COPY_PATIENCE_NS)
+        return true;
+    connection->last_awaited_copy = 0;
+    return false;
+}
+
+/* Work that was posted before a request goes before it. False if that needs more time. */
 static bool flush_posted_work(struct connection *connection, uint64_t deadline_ns)
 {
     enum flush_result result = lane_flush(&connection->lane, deadline_ns);
 
     if (result == FLUSH_DONE)
         engine_catch_up();
-    return result != FLUSH_UNFINISHED;
+    return result != FLUSH_UNFINISHED && !awaits_copies(connection);
 }
 
 static void serve_requests(struct connection *connection)
@@ -205,6 +246,12 @@ static void depart(struct connection *connection)
     }
     if (connection->busy)
         return;
+    if (!connection->emptied) {
+        connection->emptied = true;
+        start_barrier(connection);
+    }
+    if (awaits_barrier(connection))
+        return;
     left_behind[KIND_BUFFER] -= connection->ring_buffers;
     if (connection->greeted || client->farewell_code)
         activity_disconnected(client, left_behind);
@@ -219,7 +266,8 @@ static void settle_wire(struct connection *connection)
     struct wire *wire = &connection->wire;
     struct client *client = &connection->client;
     struct error error;
-    int result = wire_send(wire, client, &error);
+    bool may_send = !awaits_barrier(connection);
+    int result = may_send ? wire_send(wire, client, &error) : 0;
     bool unsent = frame_queue_length(&wire->output), unserved = frame_queue_ready(&wire->input);
 
     if (result < 0)
@@ -231,8 +279,8 @@ static void settle_wire(struct connection *connection)
     if (can_serve(connection))
         task_schedule(&client->attention);
     wire_trim(wire);
-    poller_wait_for(connection->poller,
-                    (unsent ? UV_WRITABLE : 0) | (unserved || wire->at_end ? 0 : UV_READABLE));
+    poller_wait_for(connection->poller, (unsent && may_send ? UV_WRITABLE : 0) |
+                                            (unserved || wire->at_end ? 0 : UV_READABLE));
 }
 
 /* Takes the connection as far as it can go now. It may be freed. */
@@ -275,6 +323,7 @@ static int admit(struct connection *connection, struct error *error)
 
     client->identity.tenant = client->account->tenant;
     client->attention.run = on_attention;
+    connection->barrier.passed = on_barrier_passed;
     connection->call.client = client;
     connection->call.complete = on_call_complete;
     lane_init(&connection->lane, client);

@@ -17,8 +17,12 @@
     X(QUERY_GID, query_gid, false) \
     X(QUERY_PKEY, query_pkey, false) \
     X(SHARE_BUFFER, share_buffer, true) \
+    X(SHARE_FILE, share_file, true) \
+    X(SHARE_ADDRESS_SPACE, share_address_space, true) \
     X(ALLOC_PD, alloc_pd, false) \
     X(REG_MR, reg_mr, false) \
+    X(REG_RANGE, reg_range, false) \
+    X(EXCHANGE_KEYS, exchange_keys, false) \
     X(READ_MR, read_mr, false) \
     X(WRITE_MR, write_mr, false) \
     X(ALLOC_MW, alloc_mw, false) \

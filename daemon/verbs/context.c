@@ -142,6 +142,8 @@ static int watch_context(struct call *call, int result)
 {
     struct context *context = call->subject;
 
+    if (result == 0)
+        context->hw->copier = &call->client->copier;
     for (unsigned i = 0; result == 0 && i < context->hw->event_fd_count; i++) {
         context->pollers[i] = poller_new(context->hw->event_fds[i], on_device_events, context);
         if (!context->pollers[i]) {

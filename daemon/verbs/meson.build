@@ -15,6 +15,7 @@ verbs_lib = static_library(
     'qp.c',
     'qp_state.c',
     'query.c',
+    'share.c',
     'srq.c',
     'work.c',
     'xrcd.c',

@@ -1,4 +1,4 @@
-/* Buffers, and the memory regions over them. */
+/* Memory regions: over buffers, or over ranges of a client's address space. */
 #include "daemon/core/description.h"
 #include "daemon/core/memory.h"
 #include "daemon/verbs/verbs.h"
@@ -13,15 +13,7 @@
 #define OPTIONAL_ACCESS (((1U << 10) - 1) * IBV_ACCESS_OPTIONAL_FIRST)
 #define KNOWN_ACCESS                                                                               \
     (IBV_ACCESS_LOCAL_WRITE | REMOTE_CHANGES | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND |       \
-     IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | OPTIONAL_ACCESS)
-
-int serve_share_buffer(struct call *call, const Verbsd__Empty *request)
-{
-    struct buffer *buffer;
-    int result = buffer_new(call->client, &call->descriptor, &buffer, &call->error);
-
-    return result < 0 ? result : call_created(call, &buffer->object, 0);
-}
+     IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | OPTIONAL_ACCESS)
 
 static int destroy_mr(struct object *object, struct error *error)
 {
@@ -57,8 +49,6 @@ static const struct object_class mr_class = {
 
 static int check_access(unsigned access, struct error *error)
 {
-    if (access & IBV_ACCESS_ON_DEMAND)
-        return refuse(error, EOPNOTSUPP, "on-demand paging (IBV_ACCESS_ON_DEMAND) is not offered");
     if (access & ~KNOWN_ACCESS)
         return refuse(error, EINVAL, "access flags %#x are unknown", access & ~KNOWN_ACCESS);
     if ((access & REMOTE_CHANGES) && !(access & IBV_ACCESS_LOCAL_WRITE))
@@ -66,16 +56,19 @@ static int check_access(unsigned access, struct error *error)
     return 0;
 }
 
-static int find_extents(struct call *call, const Verbsd__RegMr *request, struct extent *extents,
-                        uint64_t *length)
+static int find_extents(struct call *call, const Verbsd__RegMr *request,
+                        const struct device *device, struct extent *extents, uint64_t *length)
 {
+    if (request->access & IBV_ACCESS_ON_DEMAND)
+        return refuse(&call->error, EOPNOTSUPP,
+                      "on-demand paging (IBV_ACCESS_ON_DEMAND) is not offered for buffers");
     if (request->n_extents > PROTOCOL_MAX_EXTENTS)
         return refuse(&call->error, EINVAL, "an MR has at most %d extents, not %zu",
                       PROTOCOL_MAX_EXTENTS, request->n_extents);
     for (size_t i = 0; i < request->n_extents; i++) {
         const Verbsd__Extent *given = request->extents[i];
-        int result = extent_find(call->client, given->buffer, given->offset, given->length,
-                                 &extents[i], &call->error);
+        int result = (device->copies ? extent_find : extent_find_to_pin)(
+            call->client, given->buffer, given->offset, given->length, &extents[i], &call->error);
 
         if (result < 0)
             return result;
@@ -107,9 +100,13 @@ static int map_region(struct mr *mr, const struct extent *extents, size_t count,
     if (!object->uses)
         return refuse_no_memory(error);
     object->use_count = count;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         object_use(object, i, &extents[i].buffer->object);
-    return mr->attr.length ? memory_map(extents, count, &mr->mapping, &mr->attr.address, error) : 0;
+        mr->pin_only |= extents[i].buffer->pin_only;
+    }
+    if (!mr->attr.length)
+        return 0;
+    return memory_map_as(extents, count, mr->attr.iova, &mr->mapping, &mr->attr.address, error);
 }
 
 static int register_region(struct call *call)
@@ -120,18 +117,34 @@ static int register_region(struct call *call)
     return mr->object.context->ops->reg_mr(pd->hw, &mr->attr, &mr->hw, &call->error);
 }
 
+static void note_keys(struct mr *mr)
+{
+    mr->lkey = mr->hw->lkey;
+    mr->rkey = mr->hw->rkey;
+}
+
 static int reply_registered(struct call *call, int result)
 {
     struct mr *mr = call->subject;
 
     if (result < 0)
         return call_created(call, &mr->object, result);
-    mr->lkey = mr->hw->lkey;
-    mr->rkey = mr->hw->rkey;
+    note_keys(mr);
     call_created(call, &mr->object, 0);
     call->reply.created->lkey = mr->lkey;
     call->reply.created->rkey = mr->rkey;
     return 0;
+}
+
+/* `result` is that of preparing it. */
+static int register_if_ready(struct call *call, struct mr *mr, int result)
+{
+    if (result < 0)
+        return call_created(call, &mr->object, result);
+    /* It is only a hint about on-demand regions. */
+    mr->attr.access &= ~IBV_ACCESS_HUGETLB;
+    call->subject = mr;
+    return call_run(call, mr->object.context->device->blocks, register_region, reply_registered);
 }
 
 int serve_reg_mr(struct call *call, const Verbsd__RegMr *request)
@@ -145,17 +158,86 @@ int serve_reg_mr(struct call *call, const Verbsd__RegMr *request)
     if (result == 0)
         result = check_access(request->access, &call->error);
     if (result == 0)
-        result = find_extents(call, request, extents, &length);
+        result = find_extents(call, request, pd->object.context->device, extents, &length);
     if (result < 0 || (result = object_new(&mr_class, &pd->object, &mr, &call->error)) < 0)
         return result;
-    /* IBV_ACCESS_HUGETLB is a promise about on-demand regions, and means nothing here. */
+    mr->attr =
+        (struct device_mr_attr){.length = length, .iova = request->iova, .access = request->access};
+    return register_if_ready(call, mr, map_region(mr, extents, request->n_extents, &call->error));
+}
+
+static int check_range(struct call *call, const Verbsd__RegRange *request,
+                       const struct device *device)
+{
+    bool on_demand = request->access & IBV_ACCESS_ON_DEMAND;
+    bool is_implicit = on_demand && !request->address && request->length == UINT64_MAX;
+
+    if (!request->length && !on_demand)
+        return 0;
+    if (!device->copies)
+        return refuse(&call->error, EOPNOTSUPP,
+                      "%s reaches only shared buffers, and offers no on-demand paging",
+                      device->name);
+    if (!call->client->memory_file)
+        return refuse(&call->error, EINVAL, "share_address_space must come before the first range");
+    if ((request->iova - request->address) % memory_page_size())
+        return refuse(&call->error, EINVAL,
+                      "iova %#" PRIx64 " and address %#" PRIx64
+                      " must have the same offset in their pages",
+                      request->iova, request->address);
+    if (is_implicit ? request->iova : !range_fits(request->address, request->length, INT64_MAX))
+        return refuse(&call->error, EINVAL,
+                      "%" PRIu64 " bytes at %#" PRIx64 " run past the end of the address space",
+                      request->length, is_implicit ? request->iova : request->address);
+    return 0;
+}
+
+int serve_reg_range(struct call *call, const Verbsd__RegRange *request)
+{
+    struct pd *pd;
+    struct mr *mr;
+    int result = call_find(call, request->pd, KIND_PD, &pd);
+
+    if (result == 0)
+        result = check_access(request->access, &call->error);
+    if (result == 0)
+        result = check_range(call, request, pd->object.context->device);
+    if (result < 0 || (result = object_new(&mr_class, &pd->object, &mr, &call->error)) < 0)
+        return result;
     mr->attr = (struct device_mr_attr){
-        .length = length, .iova = request->iova, .access = request->access & ~IBV_ACCESS_HUGETLB};
-    result = map_region(mr, extents, request->n_extents, &call->error);
+        .length = request->length, .iova = request->iova, .access = request->access};
+    if (request->length) {
+        mr->attr.address = (void *)(uintptr_t)request->address;
+        mr->attr.space = &call->client->space;
+    }
+    /* As on a card, on-demand regions are not counted as registered. */
+    if (!(request->access & IBV_ACCESS_ON_DEMAND))
+        result =
+            object_charge(&mr->object, RESOURCE_REGISTERED_BYTES, request->length, &call->error);
+    return register_if_ready(call, mr, result);
+}
+
+int serve_exchange_keys(struct call *call, const Verbsd__ExchangeKeys *request)
+{
+    struct mr *first, *second;
+    struct context *context;
+    int result = call_find(call, request->first, KIND_MR, &first);
+
     if (result < 0)
-        return call_created(call, &mr->object, result);
-    call->subject = mr;
-    return call_run(call, mr->object.context->device->blocks, register_region, reply_registered);
+        return result;
+    context = first->object.context;
+    result = object_find_in(context, request->second, KIND_MR, &second, &call->error);
+    if (result < 0)
+        return result;
+    if (!context->ops->exchange_keys)
+        return context_lacks(context, "a choice of keys", &call->error);
+    /* A bind that is still queued names its region by key. */
+    if (object_first_dependant(&first->object) || object_first_dependant(&second->object))
+        return refuse(&call->error, EBUSY, "a window is bound to one of the MRs");
+    result = context->ops->exchange_keys(first->hw, second->hw, &call->error);
+    note_keys(first);
+    note_keys(second);
+    return result;
 }
 
 static int find_bytes(struct call *call, uint64_t handle, uint64_t offset, size_t length,
@@ -166,6 +248,9 @@ static int find_bytes(struct call *call, uint64_t handle, uint64_t offset, size_
 
     if (result < 0)
         return result;
+    if (mr->attr.space || mr->pin_only)
+        return refuse(&call->error, EOPNOTSUPP,
+                      "only an MR over sealed memfds can be read and written by request");
     if (length > PROTOCOL_MAX_MR_TRANSFER)
         return refuse(&call->error, EINVAL, "one request moves at most %d bytes of an MR, not %zu",
                       PROTOCOL_MAX_MR_TRANSFER, length);

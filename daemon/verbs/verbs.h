@@ -13,8 +13,12 @@ int serve_query_gid(struct call *call, const Verbsd__QueryPort *request);
 int serve_query_pkey(struct call *call, const Verbsd__QueryPort *request);
 
 int serve_share_buffer(struct call *call, const Verbsd__Empty *request);
+int serve_share_file(struct call *call, const Verbsd__Empty *request);
+int serve_share_address_space(struct call *call, const Verbsd__Empty *request);
 int serve_alloc_pd(struct call *call, const Verbsd__Target *request);
 int serve_reg_mr(struct call *call, const Verbsd__RegMr *request);
+int serve_reg_range(struct call *call, const Verbsd__RegRange *request);
+int serve_exchange_keys(struct call *call, const Verbsd__ExchangeKeys *request);
 int serve_read_mr(struct call *call, const Verbsd__ReadMr *request);
 int serve_write_mr(struct call *call, const Verbsd__WriteMr *request);
 int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request);

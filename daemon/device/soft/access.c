@@ -126,7 +126,7 @@ static inline bool append_range(const struct device_pd *pd, const struct soft_ra
 
     if (judge(grant, pd, range) != GRANTED)
         return false;
-    soft_spans_append(spans, grant->address + (range->addr - grant->iova), range->length);
+    soft_spans_append(spans, soft_grant_location(grant, range->addr), range->length);
     return true;
 }
 

@@ -1,4 +1,4 @@
-/* Turns keys and addresses into the daemon's memory. Every byte that soft0 moves passes here. */
+/* Turns keys and addresses into memory. Every byte that soft0 moves passes here. */
 #pragma once
 
 #include "daemon/device/soft/memory.h"

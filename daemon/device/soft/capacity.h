@@ -26,6 +26,3 @@
 #define SOFT_MAX_GROUP_MEMBERS 128
 #define SOFT_MAX_GROUPS_PER_QP 1024
 #define SOFT_MAX_ATTACHMENTS (1 << 20)
-
-/* A longer transfer is copied in several steps. */
-#define SOFT_SLICE_BYTES (UINT64_C(256) * 1024)

@@ -110,6 +110,8 @@ enum soft_outcome soft_send_connected(struct soft_message *message)
 
     /* An unreliable requester never hears what became of its message. */
     if (!soft_qp_is_reliable(qp))
-        return outcome == SOFT_PARTLY_DONE ? outcome : SOFT_DONE;
+        return outcome == SOFT_PARTLY_DONE || outcome == SOFT_COPYING || message->failed_locally
+                   ? outcome
+                   : SOFT_DONE;
     return outcome == SOFT_BLOCKED ? await_receive(peer, empty_srq, message) : outcome;
 }

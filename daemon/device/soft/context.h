@@ -50,6 +50,7 @@ struct soft_context {
     struct device_context base;
     struct soft_owner *owner;
     struct list objects[SOFT_KIND_COUNT];
+    uint64_t fence; /* new completions wait for the accesses to its memory up to this position */
 };
 
 static inline struct soft_device *soft_device_of(const struct device_context *context)
@@ -60,6 +61,13 @@ static inline struct soft_device *soft_device_of(const struct device_context *co
 static inline struct soft_owner *soft_owner_of(const struct device_context *context)
 {
     return container_of(context, struct soft_context, base)->owner;
+}
+
+/* For when later completions promise that bytes have landed, or that none will any more. */
+static inline void soft_fence_completions(struct device_context *context)
+{
+    if (context->copier)
+        container_of(context, struct soft_context, base)->fence = context->copier->queue->submitted;
 }
 
 int soft_open_context(struct device *device, uint64_t owner, const struct device_host *host,

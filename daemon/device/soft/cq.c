@@ -19,10 +19,16 @@ struct kept_reason {
     char text[];
 };
 
+struct entry {
+    struct device_wc completion;
+    uint64_t fence; /* as its context had it */
+};
+
 struct soft_cq {
     struct device_cq base;
     struct fifo_pool *pool;
-    struct fifo completions; /* of struct device_wc */
+    struct fifo completions;     /* of struct entry */
+    struct copy_barrier barrier; /* that the first of them waits for */
     uint32_t capacity;
     enum arming arming;
     uint64_t fields;
@@ -36,6 +42,17 @@ static const char reason_lost[] = "the daemon had no memory left to keep the rea
 static struct soft_cq *soft_cq_of(struct device_cq *cq)
 {
     return container_of(cq, struct soft_cq, base);
+}
+
+static void raise_event(struct soft_cq *queue)
+{
+    queue->arming = UNARMED;
+    queue->base.context->host->cq_event(queue->base.user);
+}
+
+static void on_barrier_passed(struct copy_barrier *barrier)
+{
+    raise_event(container_of(barrier, struct soft_cq, barrier));
 }
 
 static int check_capacity(uint32_t cqe, struct error *error)
@@ -69,6 +86,7 @@ int soft_create_cq(struct device_context *context, const struct device_cq_attr *
     queue->pool = &soft_device_of(context)->pool;
     queue->capacity = attr->cqe;
     queue->fields = attr->wc_flags;
+    queue->barrier.passed = on_barrier_passed;
     list_init(&queue->reasons);
     *cq = &queue->base;
     return 0;
@@ -98,6 +116,7 @@ int soft_destroy_cq(struct device_cq *cq, struct error *error)
 
     while (!list_is_empty(&queue->reasons))
         free_oldest_reason(queue);
+    list_remove(&queue->barrier.link);
     fifo_clear(&queue->completions, queue->pool);
     soft_object_free(cq->context, SOFT_CQ, queue);
     return 0;
@@ -112,10 +131,13 @@ int soft_poll_cq(struct device_cq *cq, unsigned count, struct device_wc *complet
 
     count = MIN(count, queue->completions.count);
     for (unsigned i = 0; i < count; i++) {
-        const struct device_wc *first = fifo_first(&queue->completions);
+        const struct entry *first = fifo_first(&queue->completions);
 
-        completions[i] = *first;
-        if (first->reason && first->reason != reason_lost)
+        if (first->fence &&
+            copy_barrier_start(&queue->barrier, cq->context->copier->queue, first->fence))
+            return (int)i;
+        completions[i] = first->completion;
+        if (completions[i].reason && completions[i].reason != reason_lost)
             queue->polled_reasons++;
         fifo_pop(&queue->completions, queue->pool, sizeof(*first));
     }
@@ -168,14 +190,21 @@ static uint64_t wallclock_ns(void)
 bool soft_cq_add(struct device_cq *cq, const struct ibv_wc *wc, bool solicited, const char *reason)
 {
     struct soft_cq *queue = soft_cq_of(cq);
-    struct device_wc *entry = NULL;
+    struct entry *added = NULL;
 
     if (!queue->overrun && queue->completions.count < queue->capacity)
-        entry = fifo_push(&queue->completions, queue->pool, sizeof(*entry));
-    if (!entry) {
+        added = fifo_push(&queue->completions, queue->pool, sizeof(*added));
+    if (!added) {
         report_overrun(queue);
         return false;
     }
+    /* The program takes back the buffers of a failed request, which a worker may still be at. */
+    if (wc->status != IBV_WC_SUCCESS)
+        soft_fence_completions(cq->context);
+    added->fence = container_of(cq->context, struct soft_context, base)->fence;
+
+    struct device_wc *entry = &added->completion;
+
     entry->wc = *wc;
     entry->solicited = solicited;
     entry->reason = reason ? keep_reason(queue, reason) : NULL;
@@ -184,9 +213,7 @@ bool soft_cq_add(struct device_cq *cq, const struct ibv_wc *wc, bool solicited, 
         queue->fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK ? wallclock_ns() : 0;
 
     if (queue->arming == ARMED_FOR_ANY ||
-        (queue->arming == ARMED_FOR_SOLICITED && (solicited || wc->status != IBV_WC_SUCCESS))) {
-        queue->arming = UNARMED;
-        cq->context->host->cq_event(cq->user);
-    }
+        (queue->arming == ARMED_FOR_SOLICITED && (solicited || wc->status != IBV_WC_SUCCESS)))
+        raise_event(queue);
     return true;
 }

@@ -19,6 +19,10 @@
      IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS |       \
      IBV_DEVICE_XRC)
 
+#define ODP_DATAGRAM (IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV)
+#define ODP_RELIABLE                                                                               \
+    (ODP_DATAGRAM | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC)
+
 static int query_device(struct device_context *context, struct ibv_device_attr_ex *attr,
                         struct error *error)
 {
@@ -27,6 +31,9 @@ static int query_device(struct device_context *context, struct ibv_device_attr_e
         .hca_core_clock = SOFT_CLOCK_KHZ,
         .device_cap_flags_ex = CAPABILITIES,
         .phys_port_cnt_ex = 1,
+        .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                     {ODP_RELIABLE, ODP_DATAGRAM | IBV_ODP_SUPPORT_WRITE, ODP_DATAGRAM}},
+        .xrc_odp_caps = ODP_RELIABLE,
     };
     attr->orig_attr = (struct ibv_device_attr){
         .fw_ver = VERBSD_VERSION,
@@ -139,6 +146,7 @@ static const struct device_ops soft_ops = {
     .dealloc_pd = soft_dealloc_pd,
     .reg_mr = soft_reg_mr,
     .dereg_mr = soft_dereg_mr,
+    .exchange_keys = soft_exchange_keys,
     .alloc_mw = soft_alloc_mw,
     .dealloc_mw = soft_dealloc_mw,
     .create_cq = soft_create_cq,
@@ -184,6 +192,7 @@ struct device *soft_device_new(void)
         .kernel_index = -1,
         .tells_solicited = true,
         .pulls_receives = true,
+        .copies = true,
     };
     list_init(&soft->ready_owners);
     list_init(&soft->stocked_srqs);

@@ -6,7 +6,7 @@
 #define REMOTE_ACCESS (REMOTE_MODIFY | IBV_ACCESS_REMOTE_READ)
 #define REGION_ACCESS                                                                              \
     (REMOTE_ACCESS | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | IBV_ACCESS_HUGETLB |            \
-     IBV_ACCESS_OPTIONAL_RANGE)
+     IBV_ACCESS_ON_DEMAND | IBV_ACCESS_OPTIONAL_RANGE)
 
 struct soft_mr {
     struct device_mr base;
@@ -51,8 +51,6 @@ static void revoke_key(const struct soft_grant *grant)
 
 static int check_region(const struct device_mr_attr *attr, struct error *error)
 {
-    if (attr->access & IBV_ACCESS_ON_DEMAND)
-        return refuse(error, EOPNOTSUPP, "soft0 does not offer on-demand paging");
     if (attr->access & IBV_ACCESS_ZERO_BASED)
         return refuse(error, EOPNOTSUPP, "soft0 offers IBV_ACCESS_ZERO_BASED only for windows");
     if (attr->access & ~REGION_ACCESS)
@@ -81,7 +79,7 @@ int soft_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, struct 
     region->grant = (struct soft_grant){
         .access = attr->access,
         .pd = pd,
-        .address = attr->address,
+        .start = {attr->address, attr->space, attr->access & IBV_ACCESS_ON_DEMAND},
         .iova = attr->iova,
         .length = attr->length,
         .valid = true,
@@ -96,15 +94,43 @@ int soft_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, struct 
     return 0;
 }
 
+static int check_unbound(const struct device_mr *mr, struct error *error)
+{
+    unsigned windows = container_of(mr, struct soft_mr, base)->window_count;
+
+    if (windows > 0)
+        return refuse(error, EBUSY, "the MR with lkey 0x%x has %u window%s bound to it", mr->lkey,
+                      windows, soft_plural(windows));
+    return 0;
+}
+
 int soft_dereg_mr(struct device_mr *mr, struct error *error)
 {
     struct soft_mr *region = container_of(mr, struct soft_mr, base);
 
-    if (region->window_count > 0)
-        return refuse(error, EBUSY, "the MR with lkey 0x%x has %u window%s bound to it", mr->lkey,
-                      region->window_count, soft_plural(region->window_count));
+    if (check_unbound(mr, error) < 0)
+        return -EBUSY;
     revoke_key(&region->grant);
     soft_object_free(mr->context, SOFT_MR, region);
+    return 0;
+}
+
+static void take_key(struct device_mr *mr, uint32_t key)
+{
+    struct soft_grant *grant = &container_of(mr, struct soft_mr, base)->grant;
+
+    mr->lkey = mr->rkey = grant->key = key;
+    numbers_replace(&soft_device_of(mr->context)->keys, key >> SOFT_KEY_TAG_BITS, grant);
+}
+
+int soft_exchange_keys(struct device_mr *first, struct device_mr *second, struct error *error)
+{
+    uint32_t first_key = first->lkey;
+
+    if (check_unbound(first, error) < 0 || check_unbound(second, error) < 0)
+        return -EBUSY;
+    take_key(first, second->lkey);
+    take_key(second, first_key);
     return 0;
 }
 
@@ -130,8 +156,10 @@ int soft_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_mw 
 
 static void unbind(struct soft_mw *window)
 {
-    if (window->mr)
+    if (window->mr) {
         window->mr->window_count--;
+        soft_fence_completions(window->base.context);
+    }
     window->mr = NULL;
     window->grant.valid = false;
     window->grant.qp_num = 0;
@@ -211,7 +239,7 @@ bool soft_bind_window(struct device_pd *pd, uint32_t qp_num, const struct soft_b
     window->mr = container_of(region, struct soft_mr, grant);
     window->mr->window_count++;
     grant->access = bind->access & REMOTE_ACCESS;
-    grant->address = region->address + (bind->addr - region->iova);
+    grant->start = soft_grant_location(region, bind->addr);
     grant->iova = bind->access & IBV_ACCESS_ZERO_BASED ? 0 : bind->addr;
     grant->length = bind->length;
     grant->qp_num = grant->window_type == IBV_MW_TYPE_2 ? qp_num : 0;

@@ -10,7 +10,7 @@ struct soft_grant {
     uint32_t key;
     unsigned access;
     struct device_pd *pd;
-    char *address;
+    struct location start;
     uint64_t iova, length;
     uint32_t qp_num;     /* the only QP that a bound type 2 window serves; else 0 */
     uint8_t window_type; /* 0 for a region */
@@ -30,6 +30,7 @@ int soft_dealloc_pd(struct device_pd *pd, struct error *error);
 int soft_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, struct device_mr **mr,
                 struct error *error);
 int soft_dereg_mr(struct device_mr *mr, struct error *error);
+int soft_exchange_keys(struct device_mr *first, struct device_mr *second, struct error *error);
 int soft_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_mw **mw,
                   struct error *error);
 int soft_dealloc_mw(struct device_mw *mw, struct error *error);
@@ -40,6 +41,15 @@ bool soft_bind_window(struct device_pd *pd, uint32_t qp_num, const struct soft_b
 /* `through_qp` is the QP that a remote request came in on, or 0 for a local one. */
 bool soft_invalidate(struct device_pd *pd, uint32_t through_qp, uint32_t key,
                      struct soft_fault *fault);
+
+/* By integers, since an implicit on-demand region starts at NULL. */
+static inline struct location soft_grant_location(const struct soft_grant *grant, uint64_t iova)
+{
+    struct location location = grant->start;
+
+    location.address = (char *)((uintptr_t)location.address + (iova - grant->iova));
+    return location;
+}
 
 /* The grant that has this key's number. Its tag may differ. */
 static inline struct soft_grant *soft_find_grant(const struct device_pd *pd, uint32_t key)

@@ -24,6 +24,6 @@ soft_device_lib = static_library(
     'timers.c',
     'xrcd.c',
   ),
-  dependencies: [base, proto],
+  dependencies: [memory, proto],
 )
-soft_device = declare_dependency(link_with: soft_device_lib, dependencies: [base, proto])
+soft_device = declare_dependency(link_with: soft_device_lib, dependencies: [memory, proto])

@@ -55,6 +55,11 @@ uint32_t numbers_add(struct numbers *numbers, void *object)
     return number;
 }
 
+void numbers_replace(struct numbers *numbers, uint32_t number, void *object)
+{
+    find_leaf(numbers, number)->slots[(uint8_t)number] = object;
+}
+
 void numbers_remove(struct numbers *numbers, uint32_t number)
 {
     struct number_node *branch = numbers->branches[number >> 16];

@@ -25,6 +25,8 @@ struct numbers {
 
 /* Returns the new number, or 0 if memory ran out. The caller keeps the table from filling up. */
 uint32_t numbers_add(struct numbers *numbers, void *object);
+/* Gives a number that is in use to another object. */
+void numbers_replace(struct numbers *numbers, uint32_t number, void *object);
 void numbers_remove(struct numbers *numbers, uint32_t number);
 
 /* Takes any value. */

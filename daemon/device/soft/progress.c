@@ -4,7 +4,7 @@
 #include "daemon/device/soft/send.h"
 
 /* In the unit of SOFT_STEP_COST: a turn is one slice, or about 170 small requests. */
-#define TURN_COST SOFT_SLICE_BYTES
+#define TURN_COST COPY_MAX_BYTES
 #define CALL_COST (4 * TURN_COST)
 
 /* Cost does not see page faults, so the clock has a say too, but is not asked for small jobs. */

@@ -1,6 +1,7 @@
 #include "daemon/device/soft/qp.h"
 
 #include "daemon/device/soft/multicast.h"
+#include "daemon/device/soft/ready.h"
 #include "daemon/device/soft/state.h"
 
 #include <stdlib.h>
@@ -45,6 +46,11 @@ static int check_creation(const struct device_qp_attr *attr, struct error *error
     return 0;
 }
 
+static void on_copied(struct copy_slot *slot)
+{
+    soft_make_ready(container_of(slot, struct soft_qp, transfer.slot));
+}
+
 static struct soft_qp *new_qp(struct device_context *context, const struct device_qp_attr *attr)
 {
     struct soft_device *device = soft_device_of(context);
@@ -68,6 +74,7 @@ static struct soft_qp *new_qp(struct device_context *context, const struct devic
         return qp;
     }
     qp->owner = soft_owner_of(context);
+    qp->transfer.slot = (struct copy_slot){.copier = context->copier, .wake = on_copied};
     qp->pd = attr->pd;
     qp->send_cq = attr->send_cq;
     qp->recv_cq = attr->recv_cq;

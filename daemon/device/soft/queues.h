@@ -2,7 +2,10 @@
 #pragma once
 
 #include "daemon/device/soft/memory.h"
+#include "daemon/device/soft/spans.h"
 #include "daemon/device/soft/xrcd.h"
+
+#include <stdlib.h>
 
 struct soft_send {
     uint64_t wr_id;
@@ -72,7 +75,11 @@ struct soft_qp {
     struct list ready_link;
 
     /* How far the first send has come. */
-    uint64_t bytes_done, responder_epoch;
+    struct soft_transfer transfer;
+    uint64_t responder_epoch;
+    uint64_t fetched; /* if `has_fetched`: its atomic operation has run, and found this */
+    bool has_fetched;
+    char *datagram; /* its payload, if that had to be gathered by address */
     enum soft_wait wait;
     struct timer give_up;
     struct list waiter_link;
@@ -100,6 +107,16 @@ static inline struct soft_qp *soft_qp_of(const struct device_qp *qp)
     return container_of(qp, struct soft_hold, base)->qp;
 }
 
+/* Forgets how far the first send has come. */
+static inline void soft_rewind(struct soft_qp *qp)
+{
+    soft_transfer_rewind(&qp->transfer);
+    qp->has_fetched = false;
+    if (qp->datagram)
+        free(qp->datagram);
+    qp->datagram = NULL;
+}
+
 static inline bool soft_qp_is_reliable(const struct soft_qp *qp)
 {
     return qp->type != IBV_QPT_UC && qp->type != IBV_QPT_UD;
@@ -108,9 +125,4 @@ static inline bool soft_qp_is_reliable(const struct soft_qp *qp)
 static inline bool soft_qp_can_receive(const struct soft_qp *qp)
 {
     return qp->state >= IBV_QPS_RTR && qp->state <= IBV_QPS_SQE;
-}
-
-static inline bool soft_opcode_is_atomic(enum ibv_wr_opcode opcode)
-{
-    return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }

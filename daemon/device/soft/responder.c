@@ -5,6 +5,7 @@
 #include "daemon/device/soft/receive.h"
 #include "daemon/device/soft/state.h"
 #include "proto/names.h"
+#include "proto/work.h"
 
 #include <inttypes.h>
 
@@ -53,7 +54,7 @@ static void tell_requester(struct soft_message *message, enum ibv_wc_status stat
         error_format(&fault->detail, "%s (rkey 0x%x)", summary, send->immediate);
     else
         error_format(&fault->detail, "%s (rkey 0x%x, %" PRIu64 " bytes at 0x%" PRIx64 ")", summary,
-                     send->remote.rkey, message->local.length, send->remote.addr);
+                     send->remote.rkey, message->length, send->remote.addr);
 }
 
 /*
@@ -113,7 +114,7 @@ static unsigned right_for(enum ibv_wr_opcode opcode)
         return IBV_ACCESS_REMOTE_WRITE;
     if (opcode == IBV_WR_RDMA_READ)
         return IBV_ACCESS_REMOTE_READ;
-    return soft_opcode_is_atomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : 0;
+    return work_is(opcode, WORK_ATOMICS) ? IBV_ACCESS_REMOTE_ATOMIC : 0;
 }
 
 static bool is_enabled(struct response *response, unsigned right)
@@ -134,28 +135,52 @@ static bool is_enabled(struct response *response, unsigned right)
     return true;
 }
 
+/* For a slice or an atomic operation that is not done. */
+static enum soft_outcome copy_outcome(struct response *response, struct copy_result result)
+{
+    struct soft_message *message = response->message;
+    unsigned right = right_for(message->send->opcode);
+    bool is_source = right & ~IBV_ACCESS_REMOTE_WRITE;
+
+    if (result.at_source != is_source || result.status == COPY_PENDING ||
+        result.status == COPY_NO_MEMORY)
+        return soft_local_outcome(message, result.status);
+    if (result.status == COPY_EXITED) {
+        /* The next step finds it silent, as it will be once its connection is cleaned up. */
+        (void)soft_fault_public(response->fault, "its process has exited");
+        soft_fail_qp(response->qp, IBV_QPS_ERR, response->fault);
+        return SOFT_PARTLY_DONE;
+    }
+    (void)soft_fault_public(response->fault, SOFT_UNMAPPED_TEXT);
+    return right ? reject_request(response, IBV_WC_REM_ACCESS_ERR)
+                 : reject(response, IBV_WC_REM_OP_ERR, IBV_WC_LOC_PROT_ERR);
+}
+
 static enum soft_outcome run_atomic(struct response *response)
 {
     const struct soft_send *send = response->message->send;
-    void *address = response->memory.span[0].address;
-    uint64_t *word = address, old = send->remote.compare_add;
+    struct soft_qp *requester = response->message->requester;
+    struct copy_request request = {
+        .from = response->memory.span[0].start,
+        .length = sizeof(uint64_t),
+        .operation =
+            send->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? COPY_FETCH_ADD : COPY_COMPARE_SWAP,
+        .compare_add = send->remote.compare_add,
+        .swap = send->remote.swap,
+    };
+    struct copy_result result;
 
-    /* Only a zero-based window can put an aligned address on an unaligned word. */
-    if ((uintptr_t)address % sizeof(*word) != 0) {
+    /* Only an iova that differs from its address can put an aligned one on an unaligned word. */
+    if ((uintptr_t)request.from.address % sizeof(uint64_t) != 0) {
         (void)soft_fault_public(response->fault, "the window does not start at a multiple of 8");
         return reject_request(response, IBV_WC_REM_INV_REQ_ERR);
     }
-    if (send->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
-        old = __atomic_fetch_add(word, send->remote.compare_add, __ATOMIC_SEQ_CST);
-    else
-        __atomic_compare_exchange_n(word, &old, send->remote.swap, false, __ATOMIC_SEQ_CST,
-                                    __ATOMIC_SEQ_CST);
-
-    soft_spans_clear(&response->memory);
-    soft_spans_append(&response->memory, &old, sizeof(old));
-    soft_copy_at(&response->message->local, 0, &response->memory);
-    soft_spans_clear(&response->memory);
-    return SOFT_DONE;
+    result = copy_run(&requester->transfer.slot, &request);
+    if (result.status != COPY_DONE)
+        return copy_outcome(response, result);
+    requester->fetched = result.fetched;
+    requester->has_fetched = true;
+    return SOFT_PARTLY_DONE;
 }
 
 static enum soft_outcome finish_receive(struct response *response)
@@ -165,7 +190,7 @@ static enum soft_outcome finish_receive(struct response *response)
     struct ibv_wc wc = {
         .opcode =
             send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,
-        .byte_len = message->local.length,
+        .byte_len = message->length,
         .src_qp = message->requester->number,
         .slid = SOFT_LID,
         .sl = message->requester->attr.ah_attr.sl,
@@ -188,32 +213,35 @@ static enum soft_outcome transfer(struct response *response)
 {
     struct soft_message *message = response->message;
     struct soft_qp *requester = message->requester;
-
-    if (response->receive && message->local.length > SOFT_SLICE_BYTES &&
-        !soft_claim_receive(response->qp, response->srq))
-        return soft_fail_message(message, IBV_WC_GENERAL_ERR, "the daemon is out of memory");
+    struct copy_result result;
 
     /* A responder that was reset meanwhile has forgotten the start of the message. */
     if (requester->responder_epoch != response->qp->epoch) {
         requester->responder_epoch = response->qp->epoch;
-        requester->bytes_done = 0;
+        soft_rewind(requester);
     }
-    message->bytes_copied =
-        message->send->opcode == IBV_WR_RDMA_READ
-            ? soft_copy_slice(&message->local, &response->memory, requester->bytes_done)
-            : soft_copy_slice(&response->memory, &message->local, requester->bytes_done);
+    /* Its requester has nowhere to put the answer, and fails for that. */
+    if (message->local.length < message->length)
+        return SOFT_DONE;
+    result = message->send->opcode == IBV_WR_RDMA_READ
+                 ? soft_copy_slice(&requester->transfer, &message->local, &response->memory)
+                 : soft_copy_slice(&requester->transfer, &response->memory, &message->local);
+    message->bytes_copied = result.length;
     message->spans_touched = response->memory.count;
-    requester->bytes_done += message->bytes_copied;
-    if (requester->bytes_done < message->local.length)
-        return SOFT_PARTLY_DONE;
-    return response->receive ? finish_receive(response) : SOFT_DONE;
+    if (result.status == COPY_DONE && requester->transfer.bytes_done == message->length)
+        return response->receive ? finish_receive(response) : SOFT_DONE;
+
+    if (result.status <= COPY_PENDING && response->receive &&
+        !soft_claim_receive(response->qp, response->srq))
+        result.status = COPY_NO_MEMORY;
+    return result.status == COPY_DONE ? SOFT_PARTLY_DONE : copy_outcome(response, result);
 }
 
 static enum soft_outcome respond_to_send(struct response *response)
 {
     enum ibv_wc_status status =
         soft_open_receive(soft_receiving_pd(response->qp, response->srq), response->receive,
-                          response->message->local.length, &response->memory, response->fault);
+                          response->message->length, &response->memory, response->fault);
 
     if (status == IBV_WC_SUCCESS)
         return transfer(response);
@@ -227,7 +255,7 @@ static enum soft_outcome respond_to_rdma(struct response *response, unsigned rig
     const struct soft_message *message = response->message;
     struct soft_range range = {
         .addr = message->send->remote.addr,
-        .length = message->local.length,
+        .length = message->length,
         .key = message->send->remote.rkey,
         .access = right,
         .qp_num = response->qp->number,

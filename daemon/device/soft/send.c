@@ -7,6 +7,7 @@
 #include "daemon/device/soft/receive.h"
 #include "daemon/device/soft/state.h"
 #include "proto/names.h"
+#include "proto/work.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -113,28 +114,88 @@ static enum soft_outcome fail_with(struct soft_message *message, enum ibv_wc_sta
     return SOFT_FAILED;
 }
 
+/* Finds the requester's memory, and the length of the message even if it fails. */
+static bool open_local(struct soft_message *message, struct soft_send *send)
+{
+    unsigned count = send->payload_size / sizeof(struct ibv_sge);
+    unsigned access = work_is(send->opcode, WORK_READS) ? IBV_ACCESS_LOCAL_WRITE : 0;
+
+    if (send->flags & IBV_SEND_INLINE) {
+        soft_spans_set(&message->local, send->payload, send->payload_size);
+    } else if (!soft_access_local(message->requester->pd, send->payload, count, access, UINT64_MAX,
+                                  &message->local, &message->fault)) {
+        soft_spans_clear(&message->local);
+        for (unsigned i = 0; i < count; i++)
+            message->length += send->payload[i].length;
+        return false;
+    }
+    message->length = message->local.length;
+    return true;
+}
+
+/* Stores what an atomic operation found, which is no longer the responder's concern. */
+static enum soft_outcome store_fetched(struct soft_message *message)
+{
+    struct soft_qp *qp = message->requester;
+    struct soft_spans fetched;
+    struct copy_result result;
+
+    soft_spans_set(&fetched, &qp->fetched, message->local.length);
+    result = soft_copy_slice(&qp->transfer, &message->local, &fetched);
+    if (result.status != COPY_DONE)
+        return soft_local_outcome(message, result.status);
+    return qp->transfer.bytes_done < fetched.length ? SOFT_PARTLY_DONE : SOFT_DONE;
+}
+
+/*
+ * Counts what a worker has finished, and says if that ends the request. A responder may have seen
+ * the bytes and gone by now, so it is not asked again unless a receive is to be completed.
+ */
+static bool collect_copy(struct soft_message *message)
+{
+    struct soft_qp *qp = message->requester;
+    unsigned opcode = message->send->opcode;
+    struct copy_result result;
+
+    if (!qp->transfer.slot.copy || !copy_collect(&qp->transfer.slot, &result))
+        return false;
+    if (work_is(opcode, WORK_ATOMICS) && !qp->has_fetched) {
+        qp->fetched = result.fetched;
+        qp->has_fetched = true;
+        return false;
+    }
+    qp->transfer.bytes_done += result.length;
+    return qp->transfer.bytes_done == message->length &&
+           (opcode == IBV_WR_RDMA_WRITE || work_is(opcode, WORK_READS));
+}
+
 static enum soft_outcome transmit(struct soft_message *message, struct soft_send *send)
 {
     const struct soft_qp *qp = message->requester;
-    struct soft_spans *local = &message->local;
-    bool is_atomic = soft_opcode_is_atomic(send->opcode);
-    unsigned access = is_atomic || send->opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0;
+    bool has_memory = open_local(message, send);
+    enum soft_outcome outcome;
 
-    if (send->flags & IBV_SEND_INLINE)
-        soft_spans_append(local, send->payload, send->payload_size);
-    else if (!soft_access_local(qp->pd, send->payload, send->payload_size / sizeof(struct ibv_sge),
-                                access, UINT64_MAX, local, &message->fault))
+    /* A read's own memory is not looked at until the answer comes, so the responder acts first. */
+    if (!has_memory && !work_is(send->opcode, WORK_READS))
         return fail_with(message, IBV_WC_LOC_PROT_ERR);
-
-    if (local->length > SOFT_MAX_MESSAGE)
+    if (message->length > SOFT_MAX_MESSAGE)
         return soft_fail_message(message, IBV_WC_LOC_LEN_ERR,
                                  "the message has %" PRIu64 " bytes; soft0 carries up to %" PRIu64,
-                                 local->length, SOFT_MAX_MESSAGE);
-    if (is_atomic && local->length != sizeof(uint64_t))
+                                 message->length, SOFT_MAX_MESSAGE);
+    if (work_is(send->opcode, WORK_ATOMICS) && message->length != sizeof(uint64_t))
         return soft_fail_message(message, IBV_WC_LOC_LEN_ERR,
                                  "an atomic operation returns 8 bytes, and its SGEs hold %" PRIu64,
-                                 local->length);
-    return qp->type == IBV_QPT_UD ? soft_send_datagram(message) : soft_send_connected(message);
+                                 message->length);
+    if (collect_copy(message))
+        return SOFT_DONE;
+    if (qp->type == IBV_QPT_UD)
+        return soft_send_datagram(message);
+
+    outcome = qp->has_fetched ? SOFT_PARTLY_DONE : soft_send_connected(message);
+    if (qp->has_fetched)
+        outcome = store_fetched(message);
+    /* The fault is still that of open_local(), since a responder that succeeds writes none. */
+    return outcome == SOFT_DONE && !has_memory ? fail_with(message, IBV_WC_LOC_PROT_ERR) : outcome;
 }
 
 /* Requests run one at a time and in order, which is all that IBV_SEND_FENCE asks for. */
@@ -193,7 +254,7 @@ static void retire(struct soft_qp *qp, enum ibv_wc_status status, uint32_t lengt
         soft_complete(qp, qp->send_cq, &wc, false, reason);
     }
     fifo_pop(&qp->sends, &qp->device->pool, send_size(send->payload_size));
-    qp->bytes_done = 0;
+    soft_rewind(qp);
 }
 
 /* An unreliable QP that is up loses only its send queue. */
@@ -208,7 +269,8 @@ static bool run_first_send(struct soft_qp *qp, struct soft_send *send, uint64_t 
 
     message.requester = qp;
     message.send = send;
-    message.bytes_copied = 0;
+    message.length = message.bytes_copied = 0;
+    message.failed_locally = false;
     message.spans_touched = 0;
     soft_spans_clear(&message.local);
 
@@ -219,14 +281,14 @@ static bool run_first_send(struct soft_qp *qp, struct soft_send *send, uint64_t 
     if (outcome == SOFT_BLOCKED)
         return false;
     soft_stop_waiting(qp);
-    if (outcome == SOFT_PARTLY_DONE)
-        return true;
+    if (outcome == SOFT_PARTLY_DONE || outcome == SOFT_COPYING)
+        return outcome == SOFT_PARTLY_DONE;
     if (outcome == SOFT_FAILED) {
         retire(qp, message.status, 0, soft_fault_text(&message.fault, qp->owner));
         soft_fail_qp(qp, state_after_failure(qp), &message.fault);
         return true;
     }
-    retire(qp, IBV_WC_SUCCESS, message.local.length, NULL);
+    retire(qp, IBV_WC_SUCCESS, message.length, NULL);
     if (qp->sends_to_drain > 0 && --qp->sends_to_drain == 0 && qp->attr.en_sqd_async_notify)
         soft_raise_qp_event(qp, IBV_EVENT_SQ_DRAINED, NULL);
     return qp->sends.count > 0 || qp->state == IBV_QPS_ERR;
@@ -245,7 +307,8 @@ bool soft_step(struct soft_qp *qp, uint64_t *cost)
         retire(qp, IBV_WC_WR_FLUSH_ERR, 0, NULL);
         return true;
     }
-    if (qp->state == IBV_QPS_SQD && qp->sends_to_drain == 0)
+    if ((qp->state == IBV_QPS_SQD && qp->sends_to_drain == 0) ||
+        (qp->transfer.slot.copy && copy_is_queued(&qp->transfer.slot)))
         return false;
     return run_first_send(qp, send, cost);
 }

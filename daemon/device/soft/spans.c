@@ -1,78 +1,80 @@
 #include "daemon/device/soft/spans.h"
 
-#include "proto/macros.h"
-
-#include <stdbool.h>
-#include <string.h>
-
-/* The last word is read first, since the move may overwrite it. */
-#define MOVE_ENDING_IN(type, to, from, length)                                                     \
-    do {                                                                                           \
-        size_t body = (length) - sizeof(type);                                                     \
-        type last;                                                                                 \
-                                                                                                   \
-        memcpy(&last, (from) + body, sizeof(last));                                                \
-        if (body > 0)                                                                              \
-            memmove((to), (from), body);                                                           \
-        __atomic_store_n((type *)((to) + body), last, __ATOMIC_RELEASE);                           \
-    } while (0)
-
-/*
- * memmove() stores in any order, but programs spin on the end of their buffer. So the end goes
- * last, after a release barrier, and as a whole word if it is one, so that a flag is never seen
- * torn.
- */
-static void move_and_publish(char *to, const char *from, size_t length)
+/* The rest of the span in which byte `offset` lies. */
+static inline struct soft_span span_from(const struct soft_spans *spans, uint64_t offset)
 {
-    uintptr_t end = (uintptr_t)to + length;
+    const struct soft_span *span = spans->span;
+    struct soft_span rest;
 
-    if (length >= sizeof(uint64_t) && end % sizeof(uint64_t) == 0)
-        MOVE_ENDING_IN(uint64_t, to, from, length);
-    else if (length >= sizeof(uint32_t) && end % sizeof(uint32_t) == 0)
-        MOVE_ENDING_IN(uint32_t, to, from, length);
-    else
-        MOVE_ENDING_IN(uint8_t, to, from, length);
-}
-
-static void copy(const struct soft_span *to, uint64_t to_offset, const struct soft_span *from,
-                 uint64_t from_offset, uint64_t length)
-{
-    while (length > 0) {
-        for (; to_offset >= to->length; to++)
-            to_offset -= to->length;
-        for (; from_offset >= from->length; from++)
-            from_offset -= from->length;
-
-        uint64_t room = MIN(to->length - to_offset, from->length - from_offset);
-
-        if (room >= length) {
-            move_and_publish(to->address + to_offset, from->address + from_offset, length);
-            return;
-        }
-        memmove(to->address + to_offset, from->address + from_offset, room);
-        to_offset += room;
-        from_offset += room;
-        length -= room;
-    }
+    for (; offset >= span->length; span++)
+        offset -= span->length;
+    rest = *span;
+    rest.start.address += offset;
+    rest.length -= offset;
+    return rest;
 }
 
 /* Whether early slices would overwrite the source of later ones. */
 static bool lands_inside_source(const struct soft_spans *to, const struct soft_spans *from)
 {
-    return to->count == 1 && from->count == 1 &&
-           (uintptr_t)to->span[0].address - (uintptr_t)from->span[0].address < from->length;
+    const struct location *target = &to->span[0].start, *source = &from->span[0].start;
+
+    return to->count == 1 && from->count == 1 && target->space == source->space &&
+           (uintptr_t)target->address - (uintptr_t)source->address < from->length;
 }
 
-uint64_t soft_copy_slice(const struct soft_spans *to, const struct soft_spans *from, uint64_t done)
+static void copy_mapped_spans(const struct soft_spans *to, const struct soft_spans *from,
+                              uint64_t offset, uint64_t end)
 {
-    uint64_t length = MIN(from->length - done, SOFT_SLICE_BYTES);
-    uint64_t offset = lands_inside_source(to, from) ? from->length - done - length : done;
+    while (offset < end) {
+        struct soft_span target = span_from(to, offset), source = span_from(from, offset);
+        uint64_t length = MIN(end - offset, MIN(target.length, source.length));
 
-    copy(to->span, offset, from->span, offset, length);
-    return length;
+        copy_mapped(target.start.address, source.start.address, length);
+        offset += length;
+    }
 }
 
-void soft_copy_at(const struct soft_spans *to, uint64_t offset, const struct soft_spans *from)
+struct copy_result soft_copy_slice(struct soft_transfer *transfer, const struct soft_spans *to,
+                                   const struct soft_spans *from)
 {
-    copy(to->span, offset, from->span, 0, from->length);
+    bool by_address = to->by_address || from->by_address;
+    uint64_t left = from->length - transfer->bytes_done, length, offset;
+    struct copy_result result = {.status = COPY_DONE};
+
+    if (transfer->bytes_done >= from->length)
+        return result;
+    if (!transfer->slot.copy)
+        transfer->slice_limit = by_address ? copy_allowed_length(&transfer->slot) : COPY_MAX_BYTES;
+    length = MIN(left, transfer->slice_limit);
+    offset = lands_inside_source(to, from) ? left - length : transfer->bytes_done;
+
+    if (by_address || transfer->slot.copy) {
+        struct soft_span target = span_from(to, offset), source = span_from(from, offset);
+
+        length = MIN(length, MIN(target.length, source.length));
+        result = copy_run(&transfer->slot, &(struct copy_request){target.start, source.start,
+                                                                  length, length == left});
+    } else {
+        copy_mapped_spans(to, from, offset, offset + length);
+        result.length = length;
+    }
+    if (result.status == COPY_DONE)
+        transfer->bytes_done += result.length;
+    return result;
+}
+
+enum copy_status soft_post_copy(const struct soft_spans *to, uint64_t offset,
+                                const struct soft_spans *from)
+{
+    enum copy_status status = COPY_DONE;
+
+    for (uint64_t done = 0; done < from->length && status <= COPY_PENDING;) {
+        struct soft_span target = span_from(to, offset + done), source = span_from(from, done);
+        uint64_t length = MIN(target.length, source.length);
+
+        status = copy_post(target.start, source.start.address, length);
+        done += length;
+    }
+    return status;
 }

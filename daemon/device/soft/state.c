@@ -35,7 +35,7 @@ void soft_flush_claim(struct soft_qp *qp)
 static void abandon_transfer(struct soft_qp *qp)
 {
     soft_stop_waiting(qp);
-    qp->bytes_done = 0;
+    soft_rewind(qp);
     qp->sends_to_drain = 0;
 }
 

@@ -1,0 +1,16 @@
+/*
+ * What libverbsd gives to the drop-in libibverbs alone, under the symbol version VERBSD_PRIVATE.
+ * The two are installed together, so this may change from release to release. verbsd.proto
+ * describes the requests of the same names.
+ */
+#pragma once
+
+#include <verbsd.h>
+
+/* -EACCES if the process is not dumpable, and so cannot open its own memory. */
+int verbsd_share_address_space(struct verbsd *connection);
+int verbsd_share_file(struct verbsd *connection, int fd, verbsd_buffer *buffer);
+/* The caller has checked the protection of the pages. */
+int verbsd_reg_range(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
+                     uint64_t iova, unsigned access, verbsd_mr *mr);
+int verbsd_exchange_keys(struct verbsd *connection, verbsd_mr first, verbsd_mr second);
