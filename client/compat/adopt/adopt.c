@@ -1,10 +1,13 @@
 #include "client/compat/adopt/adopt.h"
 
+#include "client/compat/adopt/discard.h"
+#include "client/compat/adopt/files.h"
 #include "client/compat/adopt/fork.h"
 #include "client/compat/adopt/kinds.h"
 #include "client/compat/adopt/pages.h"
 #include "client/compat/adopt/shortcut.h"
 #include "client/compat/adopt/system.h"
+#include "client/compat/adopt/watcher.h"
 
 #include <inttypes.h>
 #include <linux/futex.h>
@@ -16,6 +19,7 @@
 struct hold {
     struct adopt_hold public;
     uint64_t address;
+    uint64_t store_id;
     struct adopt_extent extents[];
 };
 
@@ -24,14 +28,22 @@ struct part {
     struct span span;
     bool in_store; /* already, so the offset is known */
     bool anonymous, heap;
+    int fd; /* of the program's file, whose pages stay where they are; or -1 */
+    uint64_t file_size;
+};
+
+struct request {
+    uint64_t address, length;
+    bool writable, takes_files;
+    struct adopt_error *error;
 };
 
 /* A range, checked before anything is changed or mapped, lest that fill a hole in it. */
 static struct plan {
     uint64_t address, end; /* the caller's bytes */
     uint64_t checked;      /* the address after the last part */
-    bool writable;
-    struct adopt_error *error;
+    uint64_t to_move;      /* bytes */
+    struct request request;
     size_t count;
     struct part parts[ADOPT_MAX_EXTENTS];
 } plan; /* under store_lock */
@@ -42,31 +54,46 @@ __attribute__((constructor(102))) static void initialize(void)
     fork_install_handlers();
 }
 
+static int open_file(const struct mapping *mapping, struct part *part)
+{
+    part->fd = files_open(mapping, &part->file_size);
+    if (part->fd < 0)
+        return kinds_explain_file(mapping, part->fd, plan.request.error);
+    return part->span.offset + part->span.length > align_up(part->file_size, page_size) ? -EFAULT
+                                                                                        : 0;
+}
+
 /* Returns 1 to stop at a hole. */
 static int add_part(const struct mapping *mapping, void *unused)
 {
     uint64_t end = MIN(mapping->end, align_up(plan.end, page_size));
+    struct part *part = &plan.parts[plan.count];
     int result;
 
     if (mapping->start != plan.checked)
         return 1;
-    result = kinds_check(mapping, plan.writable, plan.error);
+    result = kinds_check_rights(mapping, plan.request.writable, plan.request.error);
     if (result < 0)
         return result;
     if (plan.count == ARRAY_SIZE(plan.parts))
-        return kinds_refuse(plan.error, -ENOMEM,
+        return kinds_refuse(plan.request.error, -ENOMEM,
                             "the range spans more than %d mappings or separately registered "
                             "buffers; register it before the regions inside it",
                             ADOPT_MAX_EXTENTS);
 
-    plan.parts[plan.count++] = (struct part){
+    plan.count++;
+    *part = (struct part){
         .span = {mapping->start, end - mapping->start, mapping->offset, mapping->protection},
-        .in_store = mapping->shared,
+        .in_store = mapping->shared && store_backs(mapping),
+        .fd = -1,
         .anonymous = mapping->inode == 0,
         .heap = strcmp(mapping->name, "[heap]") == 0,
     };
     plan.checked = end;
-    return 0;
+    if (plan.request.takes_files && mapping->shared && !part->in_store)
+        return open_file(mapping, part);
+    plan.to_move += part->in_store ? 0 : part->span.length;
+    return kinds_check_movable(mapping, plan.request.error);
 }
 
 static int remember_and_add_part(const struct mapping *mapping, void *unused)
@@ -81,7 +108,7 @@ static int check_range(void)
     struct mapping plain;
     int result;
 
-    plan.count = 0;
+    plan.count = plan.to_move = 0;
     plan.checked = align_down(plan.address, page_size);
     if (shortcut_find_plain(plan.checked, align_up(plan.end, page_size), &plain))
         result = add_part(&plain, NULL);
@@ -90,10 +117,10 @@ static int check_range(void)
     if (result < 0)
         return result;
     if (plan.checked < plan.end)
-        return kinds_refuse(plan.error, -EFAULT, "no memory is mapped at %#" PRIx64,
+        return kinds_refuse(plan.request.error, -EFAULT, "no memory is mapped at %#" PRIx64,
                             MAX(plan.checked, plan.address));
     if (plan.end - plan.address > STORE_MAX_LENGTH - 2 * page_size)
-        return kinds_refuse(plan.error, -ENOMEM,
+        return kinds_refuse(plan.request.error, -ENOMEM,
                             "a region must be smaller than 1 TiB; register it in parts");
     return 0;
 }
@@ -114,7 +141,7 @@ static int choose_offset(size_t index)
     struct span *span = &part->span;
     int64_t offset;
 
-    if (index > 0 &&
+    if (index > 0 && part[-1].fd < 0 &&
         try_offset(span, part[-1].span.offset + part[-1].span.length, part[-1].span.offset))
         return 0;
     if (index + 1 < plan.count && part[1].in_store &&
@@ -144,21 +171,37 @@ static struct interval bytes_of(const struct adopt_extent *extent)
     return (struct interval){extent->offset, extent->offset + extent->length};
 }
 
-/* Holds the caller's bytes in a span, as a new extent or as more of the last one. */
-static int hold_span(struct hold *hold, struct span span)
+/* The caller's bytes in a span. */
+static struct adopt_extent extent_in(struct span span, int fd, uint64_t file_size)
 {
     uint64_t start = MAX(span.address, plan.address);
-    struct adopt_extent *next = &hold->extents[hold->public.extent_count];
-    struct adopt_extent extent = {
-        .fd = store.fd,
-        .file_id = store.id,
-        .file_size = STORE_SIZE,
+
+    return (struct adopt_extent){
+        .fd = fd,
+        .file_size = file_size,
         .offset = span.offset + (start - span.address),
         .length = MIN(span.address + span.length, plan.end) - start,
     };
-    bool continues = next > hold->extents && bytes_of(&next[-1]).end == extent.offset;
+}
+
+static void hold_file(struct hold *hold, const struct part *part)
+{
+    struct adopt_extent *extent = &hold->extents[hold->public.extent_count++];
+
+    *extent = extent_in(part->span, part->fd, part->file_size);
+    extent->is_program_file = true;
+}
+
+/* Holds a span of the store, as a new extent or as more of the last one. */
+static int hold_span(struct hold *hold, struct span span)
+{
+    struct adopt_extent *next = &hold->extents[hold->public.extent_count];
+    struct adopt_extent extent = extent_in(span, store.fd, STORE_SIZE);
+    bool continues = next > hold->extents && !next[-1].is_program_file &&
+                     bytes_of(&next[-1]).end == extent.offset;
     int result;
 
+    extent.file_id = hold->store_id = store.id;
     if (continues) {
         extent.offset = next[-1].offset;
         extent.length += next[-1].length;
@@ -178,14 +221,15 @@ static void release_extents(const struct hold *hold)
 {
     uint64_t address = hold->address;
 
-    for (size_t i = 0; i < hold->public.extent_count; i++) {
+    for (size_t i = 0; i < hold->public.extent_count; address += hold->extents[i++].length) {
         struct interval bytes = bytes_of(&hold->extents[i]);
 
+        if (hold->extents[i].is_program_file)
+            continue;
         store_drop(bytes);
         pages_release(
             (struct interval){align_down(bytes.start, page_size), align_up(bytes.end, page_size)},
             align_down(address, page_size));
-        address += hold->extents[i].length;
     }
 }
 
@@ -195,9 +239,14 @@ static int carry_out_plan(struct hold *hold)
 
     hold->public = (struct adopt_hold){.extents = hold->extents};
     hold->address = plan.address;
+    hold->store_id = 0;
     for (size_t i = 0; i < plan.count && result == 0; i++) {
         struct part *part = &plan.parts[i];
 
+        if (part->fd >= 0) {
+            hold_file(hold, part);
+            continue;
+        }
         if (!part->in_store)
             result = choose_offset(i);
         if (result == 0)
@@ -212,51 +261,81 @@ static int carry_out_plan(struct hold *hold)
     return result;
 }
 
-/* Returns 0, a negative errno, or how many extents the hold needs room for. */
-static int try_adopt(uint64_t address, size_t length, bool writable, struct hold *hold,
-                     size_t capacity, struct adopt_error *error)
+/* Returns 0, a negative errno, or how many extents to have room for in another attempt. */
+static int try_adopt(struct request request, struct hold *hold, size_t capacity)
 {
+    bool needs_watcher;
     int result;
 
     pthread_mutex_lock(&store_lock);
-    plan.address = address;
-    plan.end = address + length;
-    plan.writable = writable;
-    plan.error = error;
+    plan.request = request;
+    plan.address = request.address;
+    plan.end = request.address + request.length;
     result = check_range();
+    needs_watcher =
+        result == 0 && plan.to_move > 0 && watcher_is_untried() && !discard_can_lock(plan.to_move);
     if (result == 0)
-        result = plan.count > capacity ? (int)plan.count : carry_out_plan(hold);
-    if (result == 0)
-        pages_warn_if_unlocked();
+        result = plan.count > capacity || needs_watcher ? (int)plan.count : carry_out_plan(hold);
+    for (size_t i = 0; i < plan.count && result != 0; i++)
+        if (plan.parts[i].fd >= 0)
+            system_call(SYS_close, plan.parts[i].fd);
     pthread_mutex_unlock(&store_lock);
+
+    if (needs_watcher)
+        watcher_start();
     return result;
 }
 
-int adopt_range(const void *address, size_t length, bool writable, struct adopt_hold **out,
-                struct adopt_error *error)
+static int adopt(struct request request, struct adopt_hold **out)
 {
     int saved_errno = errno, result = USUAL_EXTENTS;
 
-    error->message[0] = '\0';
-    if (length == 0 || !range_fits((uintptr_t)address, length, UINT64_MAX - page_size))
-        return kinds_refuse(error, -EINVAL, "the range is empty or wraps around");
+    request.error->message[0] = '\0';
+    if (request.length == 0 || !range_fits(request.address, request.length, UINT64_MAX - page_size))
+        return kinds_refuse(request.error, -EINVAL, "the range is empty or wraps around");
 
     /* Allocators run hooks that deregister memory, so they are never called under the lock. */
     while (result > 0) {
         struct hold *hold = malloc(sizeof(*hold) + result * sizeof(hold->extents[0]));
 
-        result = hold && fork_handlers_installed()
-                     ? try_adopt((uintptr_t)address, length, writable, hold, result, error)
-                     : -ENOMEM;
+        result = hold && fork_handlers_installed() ? try_adopt(request, hold, result) : -ENOMEM;
         if (result == 0)
             *out = &hold->public;
         else
             free(hold);
     }
-    if (result < 0 && error->message[0] == '\0')
-        result = kinds_explain(result, error);
+    if (result < 0 && request.error->message[0] == '\0')
+        result = kinds_explain(result, request.error);
     errno = saved_errno;
     return result;
+}
+
+int adopt_range(const void *address, size_t length, bool writable, struct adopt_hold **hold,
+                struct adopt_error *error)
+{
+    return adopt(
+        (struct request){(uintptr_t)address, length, writable, .takes_files = false, error}, hold);
+}
+
+int adopt_range_or_files(const void *address, size_t length, bool writable,
+                         struct adopt_hold **hold, struct adopt_error *error)
+{
+    return adopt((struct request){(uintptr_t)address, length, writable, .takes_files = true, error},
+                 hold);
+}
+
+void adopt_close_files(struct adopt_hold *public)
+{
+    struct hold *hold = container_of(public, struct hold, public);
+
+    for (size_t i = 0; i < public->extent_count; i++) {
+        struct adopt_extent *extent = &hold->extents[i];
+
+        if (extent->is_program_file && extent->fd >= 0) {
+            system_call(SYS_close, extent->fd);
+            extent->fd = -1;
+        }
+    }
 }
 
 void adopt_release(struct adopt_hold *public)
@@ -268,8 +347,9 @@ void adopt_release(struct adopt_hold *public)
         return;
     hold = container_of(public, struct hold, public);
 
+    adopt_close_files(public);
     pthread_mutex_lock(&store_lock);
-    if (hold->extents[0].file_id == store.id && store_is_open())
+    if (hold->store_id == store.id && store_is_open())
         release_extents(hold);
     pthread_mutex_unlock(&store_lock);
     free(hold);

@@ -28,7 +28,7 @@ struct adopt_extent {
     uint64_t length;
     /*
      * Instead, a file on tmpfs or hugetlbfs that the program had mapped shared. It need not be
-     * sealed, `file_id` is 0, and `fd` is read-only unless the range is to be writable. A mapping
+     * sealed, `file_id` is 0, and `fd` is read-only where the program's mapping is. A mapping
      * of it starts and ends at multiples of st_blksize.
      */
     bool is_program_file;
@@ -80,5 +80,8 @@ void adopt_release(struct adopt_hold *hold);
  */
 void adopt_synchronize(void);
 
-/* From now on, a forked child gets no copy of the pages that a region fills. */
+/*
+ * From now on, a forked child gets no copy of the pages that a region fills. RDMAV_FORK_SAFE or
+ * IBV_FORK_SAFE in the environment has the same effect.
+ */
 void adopt_skip_fork_copies(void);

@@ -11,6 +11,7 @@
 #include "client/compat/adopt/snapshot.h"
 #include "client/compat/adopt/system.h"
 #include "client/compat/adopt/threads.h"
+#include "client/compat/adopt/watcher.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -28,11 +29,12 @@
 
 struct survey {
     uint64_t stack, thread_block;
-    bool lend_all;
+    bool lend_all, skip_copies;
     bool needs_loan;
 };
 
 static bool installed;
+static atomic_bool copies_unwanted;
 static int child_error; /* why the child cannot have its memory */
 
 /* While set, pages may be lent. A futex. */
@@ -45,7 +47,13 @@ static bool is_near(uint64_t address, uint64_t other)
     return address + OWN_REACH > other && address < other + OWN_REACH;
 }
 
-/* Leaves out the pages that the child needs before it could even take a signal. */
+/* The child needs some pages before it could even take a signal, and its stack in any case. */
+static bool must_lend(uint64_t address, const struct survey *survey)
+{
+    return is_near(address, survey->stack) || is_near(address, survey->thread_block) ||
+           (survey->skip_copies && pages_are_in_main_stack(address));
+}
+
 static int add_to_snapshot(struct span span, struct survey *survey)
 {
     struct span run = span;
@@ -55,7 +63,7 @@ static int add_to_snapshot(struct span span, struct survey *survey)
         uint64_t address = span.address + done;
 
         if (done < span.length) {
-            if (!is_near(address, survey->stack) && !is_near(address, survey->thread_block)) {
+            if (!must_lend(address, survey)) {
                 run.length += page_size;
                 continue;
             }
@@ -126,16 +134,18 @@ static int lend(void *unused)
 
 static int prepare_memory(void)
 {
+    bool skip_copies = copies_unwanted || getenv("RDMAV_FORK_SAFE") || getenv("IBV_FORK_SAFE");
     struct survey survey = {
         .stack = (uintptr_t)__builtin_frame_address(0),
         .thread_block = (uintptr_t)pthread_self(),
-        .lend_all = store.held_bytes <= LEND_ALL_LIMIT && threads_caller_is_alone(),
+        .skip_copies = skip_copies,
+        .lend_all = !skip_copies && store.held_bytes <= LEND_ALL_LIMIT && threads_caller_is_alone(),
     };
     int result = maps_walk(0, UINT64_MAX, survey_mapping, &survey);
 
     if (result == 0 && (survey.needs_loan || snapshot_find(0)) && !store_is_open())
         return -EBADF;
-    if (result == 0)
+    if (result == 0 && !skip_copies)
         result = snapshot_take();
     if (result < 0 || !survey.needs_loan)
         return result;
@@ -181,7 +191,6 @@ static void in_parent(void)
         atomic_store(&lending, 0);
         pthread_mutex_unlock(&lending_lock);
         system_call(SYS_futex, &lending, FUTEX_WAKE_PRIVATE, INT_MAX);
-        pages_warn_if_unlocked();
     }
     snapshot_finish();
     pthread_mutex_unlock(&store_lock);
@@ -192,6 +201,8 @@ static void in_child(void)
 {
     int saved_errno = errno;
 
+    quiet_forget();
+    watcher_forget();
     if (child_error < 0 || snapshot_install() < 0 ||
         (loan_is_open() && quiet_run(loan_keep, NULL) < 0)) {
         system_complain("verbsd: cannot copy registered memory for a forked child, which exits; "
@@ -206,6 +217,11 @@ static void in_child(void)
     pthread_mutex_init(&lending_lock, NULL);
     pthread_mutex_unlock(&store_lock);
     errno = saved_errno;
+}
+
+void adopt_skip_fork_copies(void)
+{
+    copies_unwanted = true;
 }
 
 void fork_install_handlers(void)

@@ -1,5 +1,6 @@
 #include "client/compat/adopt/kinds.h"
 
+#include "client/compat/adopt/discard.h"
 #include "client/compat/adopt/store.h"
 #include "client/compat/adopt/system.h"
 
@@ -58,10 +59,8 @@ static const char *obstacle(const struct mapping *mapping)
     return NULL;
 }
 
-int kinds_check(const struct mapping *mapping, bool writable, struct adopt_error *error)
+int kinds_check_rights(const struct mapping *mapping, bool writable, struct adopt_error *error)
 {
-    const char *reason;
-
     if (!(mapping->protection & PROT_READ))
         return kinds_refuse(error, -EFAULT,
                             "memory at %#" PRIx64 " is not readable; mprotect it first or, if it "
@@ -72,12 +71,29 @@ int kinds_check(const struct mapping *mapping, bool writable, struct adopt_error
                             "memory at %#" PRIx64 " is read-only; register it without write, "
                             "atomic or window-bind access",
                             mapping->start);
+    return 0;
+}
 
-    reason = store_backs(mapping) ? NULL : obstacle(mapping);
+int kinds_check_movable(const struct mapping *mapping, struct adopt_error *error)
+{
+    const char *reason = store_backs(mapping) ? NULL : obstacle(mapping);
+
     if (reason)
         return kinds_refuse(error, -EOPNOTSUPP, "memory at %#" PRIx64 " is %s", mapping->start,
                             reason);
     return 0;
+}
+
+int kinds_explain_file(const struct mapping *mapping, int code, struct adopt_error *error)
+{
+    if (code != -ENOENT && code != -EMEDIUMTYPE)
+        return kinds_explain(code, error);
+    return kinds_refuse(error, -EOPNOTSUPP, "memory at %#" PRIx64 " is shared, %s", mapping->start,
+                        code == -ENOENT
+                            ? "and no descriptor or path leads to a file behind it; map a memfd "
+                              "and keep it open until it is registered, or use MAP_PRIVATE"
+                            : "from a file that is not in memory; use a memfd, /dev/shm or "
+                              "hugetlbfs, or register private memory and copy");
 }
 
 int kinds_explain(int code, struct adopt_error *error)
@@ -102,8 +118,14 @@ int kinds_explain(int code, struct adopt_error *error)
                             "close unknown descriptors before the first registration");
     case -ENOTSUP:
         return kinds_refuse(error, code,
-                            "the threads of process 1 cannot be paused while their memory moves; "
-                            "start the program under an init process or verbsctl run");
+                            "threads that pthread_create did not start can be paused only by "
+                            "ptrace, which is denied; allow it, or register before they start");
+    case -ENOLCK:
+        return kinds_refuse(
+            error, -ENOMEM,
+            "registered memory exceeds ulimit -l and userfaultfd is unavailable, so "
+            "MADV_DONTNEED would not zero it; raise the limit, or set " DISCARD_WAIVER
+            "=1 if the program discards no registered memory (jemalloc does)");
     case -EBUSY:
         return kinds_refuse(error, code,
                             "a thread did not pause within 10 seconds, so its memory cannot move; "

@@ -1,6 +1,7 @@
 #include "client/compat/adopt/loan.h"
 
 #include "client/compat/adopt/array.h"
+#include "client/compat/adopt/discard.h"
 
 struct loan {
     struct span span;
@@ -52,6 +53,7 @@ int loan_add(struct span span)
     pages_copy(original, (void *)span.address, span.length);
     pages_copy((void *)span.address, original, span.length);
     system_call(SYS_mprotect, span.address, span.length, span.protection);
+    discard_guard(span.address, span.length);
     return 0;
 }
 
@@ -91,7 +93,11 @@ static int give_back(struct span span, void *original)
 {
     int result = reconcile(span, original);
 
-    return result < 0 ? result : pages_map(span);
+    if (result == 0)
+        result = pages_map(span);
+    if (result == 0)
+        discard_guard(span.address, span.length);
+    return result;
 }
 
 static int act_on_mapping(const struct mapping *mapping, void *context)

@@ -14,7 +14,7 @@ struct mapping {
     uint64_t device, inode; /* as in struct stat; the inode is 0 for anonymous memory */
     int protection;
     bool shared;
-    char name[64]; /* cut short if need be */
+    char name[320]; /* cut short if need be */
 };
 
 /*

@@ -1,15 +1,20 @@
 adopt_sources = files(
   'adopt.c',
+  'discard.c',
+  'files.c',
+  'filter.c',
   'fork.c',
   'kinds.c',
   'loan.c',
   'maps.c',
   'pages.c',
+  'parking.c',
   'quiet.c',
   'shortcut.c',
   'snapshot.c',
   'store.c',
   'threads.c',
+  'watcher.c',
 )
 
 adopt_library = static_library(

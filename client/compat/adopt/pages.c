@@ -1,9 +1,11 @@
 #include "client/compat/adopt/pages.h"
 
+#include "client/compat/adopt/discard.h"
 #include "client/compat/adopt/quiet.h"
 #include "client/compat/adopt/shortcut.h"
 #include "client/compat/adopt/system.h"
 
+#include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/resource.h>
 
@@ -20,7 +22,7 @@ static uint64_t stack_bottom, stack_top, heap_start;
 
 struct share_job {
     struct span span;
-    bool skip_zeros;
+    bool skip_zeros, may_stay_unguarded;
 };
 
 struct release_job {
@@ -72,51 +74,6 @@ UNINSTRUMENTED void pages_copy(void *destination, const void *source, uint64_t l
     copy_words(destination, source, length);
 }
 
-/*
- * Half of the limit is left for the program's own use. Only the kernel knows how much is locked
- * already and whether the limit binds this process, so it is asked to lock that much address space.
- */
-static bool can_afford_lock(uint64_t length)
-{
-    struct rlimit limit = {0};
-    long probe;
-
-    system_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
-    if (limit.rlim_cur >= STORE_MAX_LENGTH)
-        return true;
-    length += limit.rlim_cur / 2;
-    probe = system_call(SYS_mmap, 0, length, PROT_NONE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
-    if (probe >= 0)
-        system_call(SYS_munmap, probe, length);
-    return probe >= 0;
-}
-
-/*
- * MADV_DONTNEED would leave shared pages as they are, though callers count on zeros. On locked
- * pages it fails instead.
- */
-static void lock_if_affordable(struct span span)
-{
-    static bool unknown_call; /* Valgrind warns at each attempt */
-    long result = -ENOMEM;
-
-    if (!unknown_call && can_afford_lock(span.length))
-        result = system_call(SYS_mlock2, span.address, span.length, MLOCK_ONFAULT);
-    unknown_call |= result == -ENOSYS;
-    store.has_unlocked_pages |= result < 0;
-}
-
-void pages_warn_if_unlocked(void)
-{
-    if (!store.has_unlocked_pages || store.has_warned)
-        return;
-    store.has_warned = true;
-    system_complain("verbsd: warning: not all registered memory can be locked, so MADV_DONTNEED "
-                    "(as jemalloc uses it) will not zero it; deregister memory before freeing it, "
-                    "or raise ulimit -l to twice what is registered\n");
-}
-
 int pages_map(struct span span)
 {
     long result = system_call(SYS_mmap, span.address, span.length, span.protection,
@@ -126,7 +83,6 @@ int pages_map(struct span span)
         return (int)result;
     /* A child made without the fork handlers then crashes, rather than write to its parent. */
     system_call(SYS_madvise, span.address, span.length, MADV_DONTFORK);
-    lock_if_affordable(span);
     return 0;
 }
 
@@ -134,10 +90,9 @@ static int share_piece(void *context)
 {
     const struct share_job *job = context;
     const struct span span = job->span;
+    int result;
 
     for (uint64_t start = 0, end; start < span.length; start = end + page_size) {
-        int result;
-
         end = job->skip_zeros ? start : span.length;
         while (end < span.length && !is_zero(span.address + end, page_size))
             end += page_size;
@@ -146,7 +101,10 @@ static int share_piece(void *context)
         if (result < 0)
             return result;
     }
-    return pages_map(span);
+    result = pages_map(span);
+    if (result == 0 && !discard_guard(span.address, span.length) && !job->may_stay_unguarded)
+        return -ENOLCK;
+    return result;
 }
 
 /* At most `size` bytes of what is left of a span after `done`. */
@@ -160,8 +118,11 @@ static struct span piece_of(struct span span, uint64_t done, uint64_t size)
 
 int pages_share(struct span span, bool anonymous)
 {
+    const char *waiver = getenv(DISCARD_WAIVER);
+
     for (uint64_t done = 0; done < span.length; done += PIECE_SIZE) {
-        struct share_job job = {.span = piece_of(span, done, PIECE_SIZE)};
+        struct share_job job = {.span = piece_of(span, done, PIECE_SIZE),
+                                .may_stay_unguarded = waiver && waiver[0] == '1'};
         uint64_t start = job.span.address, end = start + job.span.length;
         /* Untouched memory becomes the shared zero page. Linux before 5.14 says EINVAL. */
         long result = system_call(SYS_madvise, start, end - start, MADV_POPULATE_READ);
@@ -286,8 +247,10 @@ static int restore(struct span span)
         struct span piece = piece_of(span, done, PIECE_SIZE);
         int result = replace(piece, flags, store.fd, NULL);
 
-        if (result < 0)
+        if (result < 0) {
+            discard_guard(piece.address, piece.length);
             return result;
+        }
         store_discard((struct interval){piece.offset, piece.offset + piece.length});
     }
     return 0;

@@ -25,7 +25,10 @@ static inline struct interval offsets_of(const struct mapping *mapping)
 
 bool pages_are_in_main_stack(uint64_t address);
 
-/* Moves private pages to vacant offsets, piece by piece. After a failure some may have moved. */
+/*
+ * Moves private pages to vacant offsets, piece by piece. After a failure some may have moved.
+ * -ENOLCK: they cannot be guarded against discards, and the user has not waived that.
+ */
 int pages_share(struct span span, bool anonymous);
 
 /*
@@ -37,12 +40,9 @@ void pages_release(struct interval pages, uint64_t address);
 /* Copies from the store into zeroed memory, leaving holes untouched. */
 int pages_read(struct span span, uint64_t destination);
 
-/* Says once that MADV_DONTNEED would keep the contents of some pages. Not for quiet jobs. */
-void pages_warn_if_unlocked(void);
-
 /* The rest are for quiet jobs. */
 
-/* Maps the store over the span. */
+/* Maps the store over the span. The caller guards it against discards. */
 int pages_map(struct span span);
 /* Makes private and frees the pages of a shared mapping of the store that have no hold. */
 int pages_restore_unheld(const struct mapping *mapping);

@@ -1,5 +1,8 @@
 #include "client/compat/adopt/quiet.h"
 
+#include "client/compat/adopt/discard.h"
+#include "client/compat/adopt/filter.h"
+#include "client/compat/adopt/parking.h"
 #include "client/compat/adopt/system.h"
 #include "client/compat/adopt/threads.h"
 
@@ -16,18 +19,16 @@
 /* How far from pthread_self() the kernel and the C library keep a thread's own data. */
 #define THREAD_BLOCK_REACH (16 * 1024)
 
-/* clone() under the name that sanitizers do not take for a fork. */
-extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
-
 /* In a mapping of its own, since any of the program's pages may be the one being replaced. */
 static struct workspace {
-    char stack[STACK_SIZE];
+    char stack[STACK_SIZE], helper_stack[STACK_SIZE];
     ucontext_t caller, worker;
     struct threads threads;
     quiet_job *job;
     void *context;
     int result;
 } * workspace;
+static pthread_mutex_t workspace_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* A range that userfaultfd protects while a job runs. */
 struct guarded_job {
@@ -49,7 +50,6 @@ static int prepare(quiet_job *job, void *context)
     }
     workspace->job = job;
     workspace->context = context;
-    workspace->result = -ECHILD; /* stays if the helper is killed */
     return 0;
 }
 
@@ -59,14 +59,14 @@ static void worker_main(void)
 }
 
 /* Avoids swapcontext(), about which AddressSanitizer prints a warning. */
-static int run_in_this_thread(void)
+static int run_on_own_stack(void (*function)(void))
 {
     volatile bool started = false;
 
     getcontext(&workspace->worker);
     workspace->worker.uc_stack = (stack_t){.ss_sp = workspace->stack, .ss_size = STACK_SIZE};
     workspace->worker.uc_link = &workspace->caller;
-    makecontext(&workspace->worker, worker_main, 0);
+    makecontext(&workspace->worker, function, 0);
 
     getcontext(&workspace->caller);
     if (!started) {
@@ -78,49 +78,82 @@ static int run_in_this_thread(void)
 
 static int helper_main(void *unused)
 {
-    workspace->result = threads_pause(&workspace->threads);
-    if (workspace->result == 0) {
-        workspace->result = -ECHILD;
-        worker_main();
-    }
-    threads_resume(&workspace->threads);
+    int result;
+
+    /* Stopped along with the program's process group, it would keep the threads from stopping. */
+    system_call(SYS_setpgid, 0, 0);
+    system_call(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
+    if (system_call(SYS_getppid) != workspace->threads.process)
+        return 0;
+
+    result = threads_pause(&workspace->threads, discard_handle_reports);
+    workspace->result = result < 0 ? result : workspace->job(workspace->context);
     return 0;
 }
 
+/* With no exit signal, the helper is invisible to the program's SIGCHLD handler and wait(). */
+UNINSTRUMENTED static void await_helper(void)
+{
+    int helper, status = 0;
+
+    workspace->result = -ECHILD; /* stays if the helper is killed */
+    helper = __clone(helper_main, workspace->helper_stack + STACK_SIZE,
+                     CLONE_VM | CLONE_FILES | CLONE_UNTRACED, NULL);
+    if (helper < 0) {
+        workspace->result = -errno;
+        return;
+    }
+    /* A stop can reach it before it has left the process group. */
+    while (system_call(SYS_wait4, helper, &status, __WCLONE | WUNTRACED, NULL) == helper &&
+           WIFSTOPPED(status))
+        system_call(SYS_kill, helper, SIGCONT);
+}
+
+/* ptrace comes first, since it lets nearly all system calls go on unnoticed. */
 static int run_in_helper(void)
 {
-    const uint64_t continue_signal = UINT64_C(1) << (SIGCONT - 1);
-    const struct timespec no_wait = {0};
-    int helper, result = threads_open(&workspace->threads);
+    static bool untraceable; /* Yama logs each attempt */
+    int result = threads_open(&workspace->threads);
 
     if (result < 0)
         return result;
-
-    /*
-     * With no exit signal, the helper is invisible to the program's SIGCHLD handler and wait(). gdb
-     * sees a vfork, for which it stops the other threads itself.
-     */
-    helper = __clone(helper_main, workspace->stack + STACK_SIZE,
-                     CLONE_VM | CLONE_VFORK | CLONE_FILES, NULL);
-    if (helper < 0)
-        workspace->result = -errno;
-    else
-        system_call(SYS_wait4, helper, NULL, __WCLONE, NULL);
-
-    if (workspace->threads.signalled)
-        system_call(SYS_rt_sigtimedwait, &continue_signal, NULL, &no_wait, sizeof(continue_signal));
+    result = !untraceable && filter_tolerates_ptrace() ? run_on_own_stack(await_helper) : -EPERM;
+    untraceable = result == -EPERM;
+    if (untraceable && (result = parking_open()) == 0) {
+        workspace->threads.by_signal = true;
+        result = run_on_own_stack(await_helper);
+        parking_close();
+    }
     threads_close(&workspace->threads);
-    return workspace->result;
+    return result;
+}
+
+/* Signals are blocked only then, since a thread that waits for its turn must be able to pause. */
+static uint64_t take_turn(void)
+{
+    pthread_mutex_lock(&workspace_lock);
+    return system_block_signals();
+}
+
+static void end_turn(uint64_t mask)
+{
+    pthread_mutex_unlock(&workspace_lock);
+    system_restore_signals(mask);
+}
+
+void quiet_forget(void)
+{
+    pthread_mutex_init(&workspace_lock, NULL);
 }
 
 int quiet_run(quiet_job *job, void *context)
 {
-    uint64_t mask = system_block_signals();
+    uint64_t mask = take_turn();
     int result = prepare(job, context);
 
     if (result == 0)
-        result = threads_caller_is_alone() ? run_in_this_thread() : run_in_helper();
-    system_restore_signals(mask);
+        result = threads_caller_is_alone() ? run_on_own_stack(worker_main) : run_in_helper();
+    end_turn(mask);
     return result;
 }
 
@@ -186,12 +219,12 @@ int quiet_run_on(uint64_t start, uint64_t end, quiet_job *job, void *context)
     if (guarded.fd < 0)
         return quiet_run(job, context);
 
-    mask = system_block_signals();
+    mask = take_turn();
     if (prepare(run_guarded, &guarded) == 0 && threads_open(&workspace->threads) == 0) {
-        result = run_in_this_thread();
+        result = run_on_own_stack(worker_main);
         threads_close(&workspace->threads);
     }
-    system_restore_signals(mask);
+    end_turn(mask);
     system_call(SYS_close, guarded.fd);
     return guarded.ran ? result : quiet_run(job, context);
 }

@@ -4,8 +4,7 @@
  *
  * The job has a stack of its own, and signals are blocked. It may run in a helper process that
  * shares the memory and descriptors. It must take no lock, allocate with malloc() or touch errno;
- * and between copying a page and replacing it, it must write nowhere but to that stack. Callers
- * take turns: there is one such stack.
+ * and between copying a page and replacing it, it must write nowhere but to that stack.
  */
 #pragma once
 
@@ -25,3 +24,6 @@ int quiet_run(quiet_job *job, void *context);
  * allowed, this holds up only the threads that write there. The pages must be present.
  */
 int quiet_run_on(uint64_t start, uint64_t end, quiet_job *job, void *context);
+
+/* For a forked child, which lacks the thread whose job was running. */
+void quiet_forget(void);

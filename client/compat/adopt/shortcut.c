@@ -1,5 +1,6 @@
 #include "client/compat/adopt/shortcut.h"
 
+#include "client/compat/adopt/discard.h"
 #include "client/compat/adopt/store.h"
 #include "client/compat/adopt/system.h"
 
@@ -93,10 +94,13 @@ bool shortcut_find_stored(uint64_t start, uint64_t end, struct mapping *mapping)
     if (low < 0)
         return false;
 
+    /* Nobody could take a report of this mremap(). */
+    discard_unwatch(start, end - start);
     found =
         system_call(SYS_mremap, start, 0, page_size, MREMAP_MAYMOVE | MREMAP_FIXED, low) == low &&
         maps_walk(low, low + page_size, copy_mapping, mapping) == 1 && store_backs(mapping);
     system_call(SYS_munmap, low, page_size);
+    discard_watch(start, end - start);
     mapping->start = start;
     mapping->end = end;
     return found;

@@ -6,7 +6,7 @@
 
 #include "client/compat/adopt/pages.h"
 
-/* Before the fork. Spans come in address order. */
+/* Before the fork. Spans come in address order. Unless they are taken, the child lacks them. */
 int snapshot_add(struct span span);
 int snapshot_take(void);
 

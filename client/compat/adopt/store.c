@@ -31,18 +31,6 @@ static size_t entry_count(void)
     return ledger.size / sizeof(struct interval);
 }
 
-/* In the place of a closed standard stream, it would get what the program prints. */
-static long create_memfd(void)
-{
-    long fd = system_call(SYS_memfd_create, STORE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING), moved;
-
-    if (fd < 0 || fd > STDERR_FILENO)
-        return fd;
-    moved = system_call(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    system_call(SYS_close, fd);
-    return moved;
-}
-
 static int create_file(void)
 {
     struct rlimit limit = {0};
@@ -54,7 +42,8 @@ static int create_file(void)
     if (limit.rlim_cur < STORE_SIZE)
         return -EFBIG;
 
-    fd = create_memfd();
+    fd = system_avoid_standard_streams(
+        system_call(SYS_memfd_create, STORE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
         return (int)fd;
     result = system_call(SYS_ftruncate, fd, STORE_SIZE);

@@ -22,7 +22,6 @@ struct store {
     uint64_t id; /* 0 while there is no file */
     uint64_t device, inode;
     uint64_t held_bytes; /* overlaps counted again */
-    bool has_unlocked_pages, has_warned;
 };
 
 /* Offsets [start, end) of the file. */

@@ -7,6 +7,7 @@
 #include "proto/macros.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/mman.h>
@@ -49,6 +50,9 @@ static ALWAYS_INLINE long system_call6(long number, long a, long b, long c, long
     system_call6(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 #define system_call(...) SYSTEM_CALL_PADDED(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
 
+/* clone() under the name that sanitizers do not take for a fork. */
+extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
+
 /* Set once, when the library is loaded. */
 extern uint64_t page_size;
 
@@ -57,6 +61,18 @@ static inline long system_allocate(uint64_t size)
 {
     return system_call(SYS_mmap, 0, size, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
                        -1, 0);
+}
+
+/* In the place of a closed standard stream, a descriptor would get what the program prints. */
+static inline long system_avoid_standard_streams(long fd)
+{
+    long moved;
+
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    moved = system_call(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    system_call(SYS_close, fd);
+    return moved;
 }
 
 /* SYS_pread64 or SYS_pwrite64 of all the bytes. Returns 0 or a negative errno. */

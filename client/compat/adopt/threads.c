@@ -1,17 +1,20 @@
 #include "client/compat/adopt/threads.h"
 
+#include "client/compat/adopt/parking.h"
 #include "client/compat/adopt/system.h"
 
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <linux/ptrace.h>
 #include <sys/stat.h>
 
 #define TASK_DIRECTORY "/proc/self/task"
 #define PAUSE_TIMEOUT_NS (10 * NS_PER_S)
 #define EAGER_ROUNDS 4 /* that yield between looks; later ones sleep */
 #define ROUND_SLEEP_NS (50 * NS_PER_US)
-#define TRACER_SETTLE_NS (2 * NS_PER_MS)
+#define STOPPED_SLEEP_NS (2 * NS_PER_MS)
+#define PF_IO_WORKER 0x10 /* among a thread's flags: io_uring's, which runs no handler */
 
 #ifndef SYS_futex_waitv
 #define SYS_futex_waitv 449
@@ -21,7 +24,10 @@
 #endif
 
 struct census {
-    unsigned running, stopped, traced;
+    unsigned running, blocked, paused;
+    unsigned signalled; /* of the paused: asleep, presumably in the handler */
+    pid_t untraceable;
+    bool stopped_outside; /* by job control or a debugger, which may take any time */
 };
 
 struct sleep_range {
@@ -143,82 +149,113 @@ static int for_each_other(struct threads *threads, const char *file, thread_visi
 }
 
 /* The state follows the thread's name, which may itself contain parentheses. */
-static char state_in(const char *stat)
+static const char *state_in(const char *stat)
 {
-    char state = '?';
+    const char *state = "?";
 
     for (; stat[0] && stat[1]; stat++)
         if (stat[0] == ')')
-            state = stat[2];
+            state = &stat[2];
     return state;
 }
 
-static int stop_thread(struct threads *threads, pid_t thread, const char *stat, void *context)
+/* The flags are the sixth field after the state. */
+static bool is_io_worker(const char *fields)
 {
-    struct census *census = context;
-    char state = state_in(stat);
-    long result;
-
-    if (state == 'T' || state == 't' || state == 'Z') {
-        census->stopped++;
-        census->traced += state == 't';
-        return 0;
-    }
-
-    /* Sent to the process, the signal could be left to the caller, who cannot act on it. */
-    census->running++;
-    threads->signalled = true;
-    result = system_call(SYS_tgkill, threads->process, thread, SIGSTOP);
-    return result == -ESRCH ? 0 : (int)result;
+    for (unsigned spaces = 0; *fields && spaces < 6; fields++)
+        spaces += *fields == ' ';
+    return take_number(&fields) & PF_IO_WORKER;
 }
 
 /*
- * SIGSTOP needs no handler and cannot be blocked, and it lets system calls finish or restart. The
- * caller waits uninterruptibly, so the process never counts as stopped and its shell sees no stop.
+ * The helper never waits for a thread that it traces. So a signal that one was about to take stays
+ * with it, and is delivered when the helper exits.
  */
-int threads_pause(struct threads *threads)
+static int trace_thread(struct threads *threads, pid_t thread, char state, struct census *census)
+{
+    if (system_call(SYS_ptrace, PTRACE_INTERRUPT, thread) == 0) {
+        census->paused += state == 't';
+        census->blocked += state == 'D';
+        census->running += state != 't' && state != 'D';
+        return 0;
+    }
+    census->running++;
+    if (system_call(SYS_ptrace, PTRACE_SEIZE, thread) == 0) {
+        system_call(SYS_ptrace, PTRACE_INTERRUPT, thread);
+        return 0;
+    }
+    /* A thread that is just exiting refuses too, but only once. */
+    if (threads->untraceable == thread)
+        return -EPERM;
+    if (census->untraceable == 0)
+        census->untraceable = thread;
+    return 0;
+}
+
+static int signal_thread(struct threads *threads, pid_t thread, const char *state,
+                         struct census *census)
+{
+    bool runs_handlers = !is_io_worker(state);
+    int result = runs_handlers ? parking_summon(threads->process, thread) : 0;
+
+    census->stopped_outside |= *state == 'T' || *state == 't';
+    if (result == 0 && *state == 'S') {
+        census->paused++;
+        census->signalled += runs_handlers;
+    } else if (result == 0 && *state == 'D') {
+        census->blocked++;
+    } else {
+        census->running++;
+    }
+    return MIN(result, 0);
+}
+
+static int pause_thread(struct threads *threads, pid_t thread, const char *stat, void *context)
+{
+    const char *state = state_in(stat);
+    struct census *census = context;
+
+    if (*state == 'Z' || *state == 'X') {
+        census->paused++;
+        return 0;
+    }
+    return threads->by_signal ? signal_thread(threads, thread, state, census)
+                              : trace_thread(threads, thread, *state, census);
+}
+
+/* Neither way uses job control, so SIGSTOP and SIGCONT from outside keep their meaning. */
+int threads_pause(struct threads *threads, void (*unblock)(void))
 {
     uint64_t waited = 0;
-    bool settled = false;
-
-    /* The first process of a namespace ignores SIGSTOP from inside it. */
-    if (threads->process == 1)
-        return -ENOTSUP;
 
     for (unsigned round = 0; waited < PAUSE_TIMEOUT_NS; round++) {
+        /* Read first: a thread that was in the handler then, and is asleep later, sleeps there. */
+        unsigned parked = threads->by_signal ? parking_count() : 0;
         struct census census = {0};
-        int result = for_each_other(threads, "stat", stop_thread, &census);
+        int result = for_each_other(threads, "stat", pause_thread, &census);
 
         if (result < 0)
             return result;
+        threads->untraceable = census.untraceable;
 
         /* Listing can miss a thread when another exits, hence the count. */
-        if (census.running == 0 && census.stopped + 1 == count_threads(threads->directory, ".")) {
-            if (census.traced == 0 || settled)
+        if (census.running == 0 && census.signalled <= parked &&
+            census.paused + census.blocked + 1 == count_threads(threads->directory, ".")) {
+            if (census.blocked == 0)
                 return 0;
-            /* A tracer also stops threads in passing, at each system call. */
-            settled = true;
-            system_sleep(TRACER_SETTLE_NS);
-            continue;
+            unblock();
         }
-        settled = false;
         if (round < EAGER_ROUNDS) {
             system_call(SYS_sched_yield);
         } else {
-            uint64_t delay = ROUND_SLEEP_NS + waited / 8;
+            uint64_t delay =
+                census.stopped_outside ? STOPPED_SLEEP_NS : ROUND_SLEEP_NS + waited / 8;
 
             system_sleep(delay);
-            waited += delay;
+            waited += census.stopped_outside ? 0 : delay;
         }
     }
     return -EBUSY;
-}
-
-/* Any SIGCONT resumes all threads. This one stays pending for the caller, who discards it. */
-void threads_resume(struct threads *threads)
-{
-    if (threads->signalled)
-        system_call(SYS_tgkill, threads->process, threads->caller, SIGCONT);
 }
 
 static int check_sleeper(struct threads *threads, pid_t thread, const char *call, void *context)

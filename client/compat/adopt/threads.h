@@ -8,7 +8,8 @@
 struct threads {
     pid_t process, caller;
     int directory;
-    bool signalled;
+    bool by_signal; /* rather than by ptrace */
+    pid_t untraceable;
 };
 
 /* False also when it cannot be told. */
@@ -18,12 +19,13 @@ int threads_open(struct threads *threads);
 void threads_close(struct threads *threads);
 
 /*
- * For a helper process, while the caller of threads_open() waits for it as in vfork(). Stops all
- * the other threads; threads_resume() must follow even a failure. -EBUSY means that one would not
- * stop.
+ * For a helper process, while the caller of threads_open() waits for it. Stops all the other
+ * threads: until the helper exits or, `by_signal`, until parking_close(). Calls `unblock` whenever
+ * the only ones left wait in the kernel, and would stop on their way out.
+ *
+ * -EPERM means that one cannot be traced, and -EBUSY that one would not stop.
  */
-int threads_pause(struct threads *threads);
-void threads_resume(struct threads *threads);
+int threads_pause(struct threads *threads, void (*unblock)(void));
 
 /*
  * Whether a thread may be asleep on a process-shared futex in [start, end). The kernel knows such a

@@ -15,7 +15,7 @@ adopt_support = static_library(
   include_directories: top_include,
 )
 
-foreach topic : ['fork', 'kinds', 'lifetime', 'threads']
+foreach topic : ['discard', 'files', 'fork', 'kinds', 'lifetime', 'stops', 'threads']
   executable(
     'test-adopt-' + topic,
     'test-@0@.c'.format(topic),

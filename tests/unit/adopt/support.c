@@ -1,6 +1,7 @@
 #include "tests/unit/adopt/support.h"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stdio.h>
@@ -175,6 +176,25 @@ void wait_for(atomic_int *value, int least)
         REQUIRE(monotonic_ns() < deadline);
 }
 
+void drop_capabilities(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {0};
+
+    REQUIRE(syscall(SYS_capset, &header, none) == 0);
+}
+
+void run_in_child(void (*function)(void))
+{
+    pid_t child = fork();
+
+    if (child == 0) {
+        function();
+        _exit(0);
+    }
+    assert_int_equal(status_of(child), 0);
+}
+
 static void confine(void)
 {
     struct sock_filter rules[] = {
@@ -195,6 +215,7 @@ static void confine(void)
     REQUIRE(geteuid() != 0 || setuid(NOBODY) == 0 || errno == EINVAL);
     REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
     REQUIRE(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+    REQUIRE(setenv("VERBSD_ALLOW_UNLOCKED", "1", 1) == 0);
     confined = true;
 }
 

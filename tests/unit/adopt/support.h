@@ -51,11 +51,13 @@ size_t stored_bytes(void);
 
 /* Waits for a child and returns its wait status. */
 int status_of(pid_t child);
+void run_in_child(void (*function)(void));
+void drop_capabilities(void);
 void wait_for(atomic_int *value, int least);
 
 /*
  * Runs the tests as they are, and again as in a container on an old kernel: not root, no locked
- * memory, and userfaultfd, ptrace and PROCMAP_QUERY denied.
+ * memory, and userfaultfd, ptrace and PROCMAP_QUERY denied. Discards go unguarded there.
  */
 int run_twice(const struct CMUnitTest *tests, size_t count);
 bool is_confined(void);

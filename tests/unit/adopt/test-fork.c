@@ -365,6 +365,54 @@ static void fork_without_handlers_cannot_reach_the_parent(void **state)
     munmap(bytes, PAGE);
 }
 
+static bool is_mapped(void *page)
+{
+    return msync(page, PAGE, MS_ASYNC) == 0;
+}
+
+static void fork_without_copies(void)
+{
+    uint8_t *bytes = memset(map_private(4 * PAGE), 1, 4 * PAGE), frame[400000];
+    struct region region = hold(bytes + 1, 4 * PAGE - 2);
+    struct region stack = hold(memset(frame, 1, sizeof(frame)), sizeof(frame));
+    pid_t child = fork();
+
+    if (child == 0) {
+        REQUIRE(!is_mapped(bytes + PAGE) && !is_mapped(bytes + 2 * PAGE));
+        REQUIRE(is_filled(bytes, 1, PAGE) && is_filled(bytes + 3 * PAGE, 1, PAGE));
+        REQUIRE(is_filled(frame, 1, sizeof(frame)));
+        memset(bytes, 2, PAGE);
+        _exit(0);
+    }
+    REQUIRE(status_of(child) == 0 && is_filled(bytes, 1, 4 * PAGE));
+    region_map(&region);
+    memset(region.remote, 3, region.length);
+    REQUIRE(is_filled(region.local, 3, region.length));
+    region_close(&region);
+    region_close(&stack);
+}
+
+static void ask_by_call(void)
+{
+    adopt_skip_fork_copies();
+    fork_without_copies();
+}
+
+static void ask_by_environment(void)
+{
+    setenv("RDMAV_FORK_SAFE", "1", 1);
+    fork_without_copies();
+    unsetenv("RDMAV_FORK_SAFE");
+    setenv("IBV_FORK_SAFE", "1", 1);
+    fork_without_copies();
+}
+
+static void copies_are_skipped_on_request(void **state)
+{
+    run_in_child(ask_by_call);
+    run_in_child(ask_by_environment);
+}
+
 static uint8_t *trap;
 
 static void open_trap(int signal, siginfo_t *information, void *context)
@@ -415,6 +463,7 @@ int main(void)
         ALONE_AND_THREADED(programs_can_be_spawned),
         ALONE_AND_THREADED(own_fault_handler_keeps_working),
         cmocka_unit_test_teardown(traffic_goes_on_when_the_fork_waits_for_it, clear_hooks),
+        cmocka_unit_test(copies_are_skipped_on_request),
         cmocka_unit_test(traffic_is_exact_across_forks),
         cmocka_unit_test(fork_without_handlers_cannot_reach_the_parent),
     };

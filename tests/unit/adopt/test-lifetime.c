@@ -2,11 +2,6 @@
 #include "client/compat/adopt/store.h"
 #include "tests/unit/adopt/support.h"
 
-#include <linux/capability.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
-
 static int store_is_empty(void **state)
 {
     return stored_bytes() == 0 ? 0 : -1;
@@ -84,95 +79,6 @@ static void released_memory_is_ordinary(void **state)
         assert_true(is_filled(bytes, 0, 64 * PAGE));
         munmap(bytes, 64 * PAGE);
     }
-}
-
-/* Whether locking a page more than `limit` works, as it does with CAP_IPC_LOCK. */
-static bool can_lock_beyond(size_t limit)
-{
-    uint8_t *bytes = map_private(limit + PAGE);
-    bool can = mlock2(bytes, limit + PAGE, MLOCK_ONFAULT) == 0;
-
-    munmap(bytes, limit + PAGE);
-    return can;
-}
-
-/* For a child. Holds `count` pieces, a page or more apart, and gives how many can be discarded. */
-static size_t hold_and_discard(size_t count, size_t length)
-{
-    size_t stride = align_up(length, PAGE), discarded = 0;
-    uint8_t *bytes = memset(map_private(count * stride), 1, count * stride);
-
-    for (size_t i = 0; i < count; i++) {
-        static struct adopt_hold *holds[64];
-        struct adopt_error error;
-
-        REQUIRE(adopt_range(bytes + i * stride, length, true, &holds[i], &error) == 0);
-        discarded += madvise(bytes + i * stride, stride, MADV_DONTNEED) == 0;
-    }
-    return discarded;
-}
-
-/* Runs that under a limit of 16 pages, and checks what it prints. */
-static void check_discarding(size_t count, size_t length, bool unprivileged, size_t lockable)
-{
-    char text[1024] = "";
-    int output[2], status;
-    struct rlimit limit;
-    pid_t child;
-
-    getrlimit(RLIMIT_MEMLOCK, &limit);
-    limit.rlim_cur = MIN(limit.rlim_cur, 16 * PAGE);
-    assert_int_equal(pipe(output), 0);
-    child = fork();
-    if (child == 0) {
-        struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-        struct __user_cap_data_struct none[2] = {0};
-        size_t discarded;
-
-        REQUIRE(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
-        REQUIRE(!unprivileged || syscall(SYS_capset, &header, none) == 0);
-        lockable = can_lock_beyond(limit.rlim_cur) ? count : limit.rlim_cur ? lockable : 0;
-        dup2(output[1], STDERR_FILENO);
-        discarded = hold_and_discard(count, length);
-        _exit(discarded == count - lockable ? discarded > 0 : 2);
-    }
-    close(output[1]);
-    status = status_of(child);
-    assert_true(read(output[0], text, sizeof(text) - 1) >= 0);
-    close(output[0]);
-    if (status == 0) {
-        assert_string_equal(text, "");
-        return;
-    }
-    assert_int_equal(status, W_EXITCODE(1, 0));
-    assert_non_null(strstr(text, "MADV_DONTNEED"));
-    assert_non_null(strstr(text, "ulimit -l"));
-    assert_ptr_equal(strchr(text, '\n'), text + strlen(text) - 1);
-}
-
-static void discarding_fails_or_was_warned_of(void **state)
-{
-    check_discarding(1, 8 * PAGE, true, 1);
-    check_discarding(3, 8 * PAGE, true, 1);
-    check_discarding(3, 8 * PAGE, false, 1);
-    /* Each locks a whole page, and half of the limit is the program's. */
-    check_discarding(20, 1, true, 8);
-}
-
-/* With no locked memory to spare it succeeds, and the pages keep their contents. */
-static void discarding_held_pages_fails_where_it_can(void **state)
-{
-    uint8_t *bytes = memset(map_private(PAGE), 1, PAGE);
-    struct region region = region_open(bytes, PAGE);
-    struct rlimit limit;
-    bool is_locked;
-
-    getrlimit(RLIMIT_MEMLOCK, &limit);
-    is_locked = limit.rlim_cur >= 2 * PAGE || can_lock_beyond(limit.rlim_cur);
-    assert_int_equal(madvise(bytes, PAGE, MADV_DONTNEED), is_locked ? -1 : 0);
-    assert_shared(&region, 2);
-    region_close(&region);
-    munmap(bytes, PAGE);
 }
 
 /* Or else what the program prints would land in its registered memory. */
@@ -406,8 +312,6 @@ int main(void)
         cmocka_unit_test_teardown(pages_stay_shared_until_their_last_hold_goes, store_is_empty),
         cmocka_unit_test_teardown(random_regions_match_a_model, store_is_empty),
         cmocka_unit_test_teardown(released_memory_is_ordinary, store_is_empty),
-        cmocka_unit_test_teardown(discarding_held_pages_fails_where_it_can, store_is_empty),
-        cmocka_unit_test_teardown(discarding_fails_or_was_warned_of, store_is_empty),
         cmocka_unit_test_teardown(the_store_is_never_a_standard_stream, store_is_empty),
         cmocka_unit_test_teardown(address_is_reused_while_held, store_is_empty),
         cmocka_unit_test_teardown(growing_a_held_mapping_spares_its_neighbour, store_is_empty),

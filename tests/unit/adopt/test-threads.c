@@ -242,6 +242,32 @@ static void pauses_go_unnoticed(void **state)
     assert_int_equal(status, 0);
 }
 
+static void *sleep_until_told(void *unused)
+{
+    while (!in_data.stop)
+        usleep(1000);
+    return NULL;
+}
+
+static void change_ids_between_pauses(void)
+{
+    pthread_t thread;
+
+    in_data.stop = 0;
+    REQUIRE(pthread_create(&thread, NULL, sleep_until_told, NULL) == 0);
+    cycle(in_data.region, sizeof(in_data.region), 2);
+    REQUIRE(setuid(getuid()) == 0);
+    cycle(in_data.region, sizeof(in_data.region), 2);
+    in_data.stop = 1;
+    REQUIRE(pthread_join(thread, NULL) == 0);
+}
+
+/* glibc does that with the signal that a pause borrows. */
+static void threads_still_change_ids(void **state)
+{
+    run_in_child(change_ids_between_pauses);
+}
+
 static void *outlive_main_thread(void *main_thread)
 {
     REQUIRE(pthread_join((pthread_t)main_thread, NULL) == 0);
@@ -272,6 +298,7 @@ int main(void)
         cmocka_unit_test(thread_with_a_held_block_is_joined),
         cmocka_unit_test(threads_register_at_once),
         cmocka_unit_test(pauses_go_unnoticed),
+        cmocka_unit_test(threads_still_change_ids),
         cmocka_unit_test(main_thread_may_have_exited),
     };
 
