@@ -49,7 +49,8 @@ static void keep_management_nodes(struct file_tree *view)
     globfree(&nodes);
 }
 
-static void add_device(struct file_tree *view, struct verbsd *session,
+/* Returns whether it is one that the kernel cannot answer for. */
+static bool add_device(struct file_tree *view, struct verbsd *session,
                        const struct verbsd_device *device, unsigned number)
 {
     char *in_kernel = find_in_kernel(device);
@@ -57,25 +58,25 @@ static void add_device(struct file_tree *view, struct verbsd *session,
     char *node = run_format(VIEW_NODES "/" VIEW_NODE_PREFIX "%u", number);
     char *ibdev = run_format(VIEW_VERBS "/" VIEW_NODE_PREFIX "%u/ibdev", number);
     char *parent = run_format(VIEW_VERBS "/" VIEW_NODE_PREFIX "%u/device", number);
+    bool is_written = !in_kernel && sysfs_write_device(view, folder, session, device);
 
-    if (in_kernel || sysfs_write_device(view, folder, session, device)) {
+    if (in_kernel || is_written) {
         file_tree_link(view, node, NODE);
         file_tree_write(view, ibdev, "%s", device->name);
-        if (in_kernel) {
-            char *target = run_format("%s/device", in_kernel);
+    }
+    if (in_kernel) {
+        char *target = run_format("%s/device", in_kernel);
 
-            file_tree_link(view, folder, in_kernel);
-            file_tree_link(view, parent, target);
-            free(target);
-        } else {
-            file_tree_write(view, VIEW_NETLINK_MARK, "%s", "");
-        }
+        file_tree_link(view, folder, in_kernel);
+        file_tree_link(view, parent, target);
+        free(target);
     }
     free(parent);
     free(ibdev);
     free(node);
     free(folder);
     free(in_kernel);
+    return is_written;
 }
 
 bool run_view_write(struct verbsd *session, const char *folder)
@@ -83,6 +84,7 @@ bool run_view_write(struct verbsd *session, const char *folder)
     struct verbsd_device *devices = NULL;
     int count = list_devices(session, &devices);
     struct file_tree view = {.root = folder};
+    bool any_written = false;
     /* The command may change its user. */
     mode_t mask = umask(022);
 
@@ -92,7 +94,9 @@ bool run_view_write(struct verbsd *session, const char *folder)
     keep_management_nodes(&view);
     for (int i = 0; i < count; i++)
         if (devices[i].supported)
-            add_device(&view, session, &devices[i], view_device_number(devices, i));
+            any_written |= add_device(&view, session, &devices[i], view_device_number(devices, i));
+    if (any_written)
+        file_tree_write(&view, VIEW_NETLINK_MARK, "%s", "");
     umask(mask);
     free(devices);
     if (count < 0 || view.error)

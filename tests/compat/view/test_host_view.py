@@ -97,7 +97,7 @@ def test_a_host_device_looks_as_the_kernel_shows_it(daemon, prefix):
     seen = files_of("rxe0", lambda *command: inside(daemon, *command, prefix=prefix))
     real = files_of("rxe0", lambda *command: run(command).stdout)
     assert seen["ports/1/gid_attrs/ndevs/1"] == "rdma0"
-    wanted = [name for name in real if not re.search("counters|node_desc|has_smi", name)]
+    wanted = [name for name in real if not re.search("counters|/cm_|node_desc", name)]
     assert {name: seen.get(name) for name in wanted} == {name: real[name] for name in wanted}
     link = ["rdma", "-j", "link", "show", "rxe0/1"]
     assert json.loads(inside(daemon, *link, prefix=prefix)) == json.loads(run(link).stdout)
