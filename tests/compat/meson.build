@@ -8,5 +8,6 @@ foreach name : ['careless', 'conventions']
   )
 endforeach
 subdir('memory')
+subdir('middleware')
 subdir('rdmacm')
 subdir('view')

@@ -1,0 +1,1 @@
+executable('mpi-job', 'mpi-job.c', dependencies: dependency('ompi-c', include_type: 'system'))
