@@ -300,7 +300,7 @@ static void failures_keep_their_conventions(void **state)
     assert_null_with(ibv_reg_mr(pair.pd, unreadable, 1, 0), EFAULT);
 
     assert_null_with(ibv_create_qp(pair.pd, &raw), EOPNOTSUPP);
-    assert_null_with(ibv_reg_mr(pair.pd, pair.memory, 1, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+    assert_null_with(ibv_alloc_null_mr(pair.pd), EOPNOTSUPP);
     assert_null_with(ibv_alloc_dm(pair.context, &(struct ibv_alloc_dm_attr){0}), EOPNOTSUPP);
 }
 

@@ -59,7 +59,8 @@ for offset in (0, 4096):
     except PyverbsRDMAError as error:
         print(error.error_code)
 """
-    result = run([*verbsctl_run(), sys.executable, "-c", program], env=daemon.env, cwd=tmp_path)
+    result = run([*verbsctl_run("--zero-copy"), sys.executable, "-c", program], env=daemon.env,
+                 cwd=tmp_path)
     assert result.stdout.split() == [str(errno.EOPNOTSUPP)] * 2
     (sentence,) = result.stderr.splitlines()
     assert sentence.startswith("verbsd: ") and "shared" in sentence

@@ -11,7 +11,6 @@ from harness import IN_VM, run
 
 HERE = Path(__file__).parent
 KNOWN_FAILURES = {
-    "test_mr.MRTest.test_mr_rereg_access",
     "test_rdmacm.CMTestCase.test_rdmacm_async_ex_leave_multicast_traffic",
     "test_rdmacm.CMTestCase.test_rdmacm_async_ex_multicast_traffic",
     "test_rdmacm.CMTestCase.test_rdmacm_async_multicast_traffic",

@@ -79,6 +79,7 @@ static void domains_are_busy_while_they_are_used(void **state)
     EXPECT_BUSY_UNTIL(ibv_destroy_qp, create_qp(parent));
     EXPECT_BUSY_UNTIL(ibv_destroy_srq, create_srq(parent));
     EXPECT_BUSY_UNTIL(ibv_destroy_cq, create_cq(parent));
+    EXPECT_BUSY_UNTIL(ibv_dereg_mr, ibv_reg_mr(parent, pair.memory, 1, 0));
     EXPECT_BUSY_UNTIL(ibv_destroy_ah, create_ah(parent));
     EXPECT_BUSY_UNTIL(ibv_dealloc_mw, ibv_alloc_mw(parent, IBV_MW_TYPE_1));
     assert_int_equal(ibv_dealloc_pd(pd), EBUSY);
