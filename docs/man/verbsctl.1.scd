@@ -76,6 +76,11 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 *-h*, *--help*, *--version*
 	Print the usage or the version.
 
+# ENVIRONMENT
+
+*run* adds to its program's *LD_LIBRARY_PATH*, *LD_PRELOAD* and *ASAN_OPTIONS*,
+and keeps its files in a folder under *$TMPDIR*.
+
 # EXIT STATUS
 
 0 on success, 1 on failure, 2 for a wrong command line. *run* exits as its
