@@ -1,5 +1,6 @@
 /* verbsctl run: a command on the drop-in libraries. */
 #include "client/cli/command.h"
+#include "client/cli/output.h"
 #include "client/cli/run_keeper.h"
 #include "client/cli/run_view.h"
 #include "client/cli/run_watch.h"
@@ -40,7 +41,7 @@ struct run {
     sighandler_t child_handler;
 };
 
-static void set_environment(const struct run *run)
+static void set_environment(const struct run *run, pid_t verbsctl)
 {
     char *session = run_format("%" PRIu64, run->watch.session);
     /* The command may change directory. */
@@ -52,6 +53,11 @@ static void set_environment(const struct run *run)
     setenv(VIEW_VARIABLE, run->view ?: "", true);
     if (run->zero_copy)
         setenv("VERBSD_ZERO_COPY", "1", true);
+    /* Under Yama, a process names an ancestor of the daemon that may reach its memory. */
+    if (run->keeper.socket)
+        setenv("VERBSD_PTRACER", word_of("%d", verbsctl).text, true);
+    else
+        unsetenv("VERBSD_PTRACER");
     run_paths_select_libraries(&run->paths);
     free(socket);
     free(directory);
@@ -67,7 +73,7 @@ static _Noreturn void become_command(const struct run *run, pid_t parent, int fa
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent)
         _exit(EXIT_FAILURE);
-    set_environment(run);
+    set_environment(run, parent);
     signal(SIGCHLD, run->child_handler);
     sigprocmask(SIG_SETMASK, &run->signal_mask, NULL);
     execvp(run->words[0], run->words);

@@ -97,7 +97,7 @@ static _Noreturn void become_daemon(const struct launch *launch, pid_t keeper)
     unsetenv("WATCHDOG_USEC");
     setenv("NOTIFY_SOCKET", launch->notify.sun_path, true);
     setenv("VERBSD_LOG_LEVEL", "warning", false);
-    execl(program, "verbsd", "--socket", launch->socket, "--soft=only", "--config",
+    execl(program, "verbsd", "--socket", launch->socket, "--soft=only", "--private", "--config",
           run_format("%s" CONFIG_NAME, launch->folder), NULL);
     _exit(fail("cannot run %s: %s", program, strerror(errno)));
 }

@@ -151,6 +151,14 @@ def test_private_offers_soft0_alone(device):
     assert output.split() == ["1", "HCA", "found:", "soft0"]
 
 
+def test_only_a_private_run_names_verbsctl_as_the_ptracer(daemon):
+    show = ["sh", "-c", "echo $PPID $VERBSD_PTRACER"]
+    parent, ptracer = run([*verbsctl_run("--private"), *show]).stdout.split()
+    assert ptracer == parent
+    inherited = daemon.env | {"VERBSD_PTRACER": "1"}
+    assert len(run([*verbsctl_run(), *show], env=inherited).stdout.split()) == 1
+
+
 def test_a_private_daemon_has_no_quotas():
     verbsctl = verbsctl_run()[0]
     status = json.loads(run([*verbsctl_run("--private"), verbsctl, "status", "--json"]).stdout)
