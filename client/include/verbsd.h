@@ -262,7 +262,10 @@ int verbsd_poll_cq_ex(struct verbsd *connection, verbsd_cq cq, int count,
 int verbsd_wait_cq(struct verbsd *connection, verbsd_cq cq, int timeout_ms,
                    struct ibv_wc *completion);
 
-/* Asks for one event on the CQ's channel, for the next completion. Poll again afterwards. */
+/*
+ * Asks for one event on the CQ's channel: for the next completion, or for an unpolled one that came
+ * since the CQ's last event. Poll again afterwards.
+ */
 int verbsd_req_notify_cq(struct verbsd *connection, verbsd_cq cq, int solicited_only);
 /* Waits as verbsd_get_async_event() does. `user_data` may be NULL. */
 int verbsd_get_cq_event(struct verbsd *connection, verbsd_channel channel, int timeout_ms,

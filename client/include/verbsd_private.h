@@ -7,7 +7,7 @@
 
 #include <verbsd.h>
 
-/* -EACCES if the process is not dumpable, and so cannot open its own memory. */
+/* Does so once. -EACCES if the process is not dumpable, and so cannot open its own memory. */
 int verbsd_share_address_space(struct verbsd *connection);
 int verbsd_share_file(struct verbsd *connection, int fd, verbsd_buffer *buffer);
 /* The caller has checked the protection of the pages. */

@@ -29,7 +29,7 @@ struct stall {
 struct verbsd {
     /* Read without `lock`. */
     struct process_socket socket;
-    atomic_bool ended;
+    atomic_bool ended, shares_address_space;
     _Atomic uint64_t next_look_ns;
     _Atomic int timeout_ms;
     struct ring_wake_page *wake_page; /* set, with `doorbell`, before the first ring is made */

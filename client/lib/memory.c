@@ -110,14 +110,21 @@ int verbsd_reg_mr_extents(struct verbsd *connection, verbsd_pd pd,
 int verbsd_share_address_space(struct verbsd *connection)
 {
     Verbsd__Request request = REQUEST(SHARE_ADDRESS_SPACE, share_address_space, EMPTY());
-    /* /proc/self has no memory once the main thread has exited. */
-    int fd = open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC), result;
+    int fd, result;
 
+    if (connection->shares_address_space)
+        return 0;
+    /* /proc/self has no memory once the main thread has exited. */
+    fd = open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC);
     if (fd < 0)
         return fail_errno("cannot open /proc/thread-self/mem");
     result = rpc_call(connection, &request, fd, NULL);
     close(fd);
-    return result;
+    /* Another thread came first. */
+    if (result < 0 && result != -EBUSY)
+        return result;
+    connection->shares_address_space = true;
+    return 0;
 }
 
 int verbsd_reg_range(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,

@@ -58,6 +58,6 @@ int serve_share_address_space(struct call *call, const Verbsd__Empty *request)
     if (!call->descriptor)
         return refuse(&call->error, EBADF, "the request needs a descriptor: /proc/self/mem");
     if (call->client->memory_file)
-        return 0;
+        return refuse(&call->error, EBUSY, "this connection has already shared its address space");
     return call_run(call, true, check_memory_file, keep_memory_file);
 }

@@ -33,6 +33,18 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, leave_to_parent);
 }
 
+/*
+ * A card would carry out the last posted work before the process is gone. The daemon does so before
+ * it answers any request.
+ */
+__attribute__((destructor)) static void finish_posted_work(void)
+{
+    if (!current || !current->has_ranges)
+        return;
+    verbsd_set_timeout(current->verbsd, STALL_MS);
+    verbsd_list_devices(current->verbsd, NULL, 0, 0);
+}
+
 static void report_stall(const char *sentence, void *unused)
 {
     report_once(sentence);

@@ -10,7 +10,8 @@
 struct connection {
     struct verbsd *verbsd;
     atomic_size_t references;
-    struct list files; /* the memfds that the daemon was given */
+    atomic_bool has_ranges; /* regions that are reached by address, now or once */
+    struct list files;      /* the memfds that the daemon was given */
 };
 
 /* Connects if need be, and gives a reference. A failure is printed, once. */

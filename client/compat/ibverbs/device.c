@@ -206,6 +206,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     pthread_mutex_init(&ibv->mutex, NULL);
 
     query_install(&context->ibv);
+    memory_install(&context->ibv);
     domain_install(&context->ibv);
     cq_install(&context->ibv);
     srq_install(&context->ibv);

@@ -1,167 +1,12 @@
 /* Memory regions. */
-#include "client/compat/adopt/maps.h"
 #include "client/compat/ibverbs/operations.h"
+#include "client/compat/ibverbs/registration.h"
 #include "client/compat/ibverbs/undeclared.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 #include <verbsd_private.h>
-
-#if __has_include(<valgrind/memcheck.h>)
-#include <valgrind/memcheck.h>
-#else
-#define VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(address, length) 0
-#endif
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
-
-/* The kernel pins pages for writing if a region has any of these. */
-#define WRITING_ACCESS                                                                             \
-    (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC |                 \
-     IBV_ACCESS_MW_BIND)
-
-/* The buffers that a region has of the program's own files. They go with it. */
-struct registration {
-    size_t count;
-    uint64_t buffer_ids[];
-};
-
-static bool is_software(struct ibv_context *context)
-{
-    return ibv_get_device_index(context->device) < 0;
-}
-
-static bool wants_zero_copy(void)
-{
-    const char *value = secure_getenv("VERBSD_ZERO_COPY");
-
-    return value && *value && strcmp(value, "0") != 0;
-}
-
-struct coverage {
-    uint64_t next, end;
-    int protection;
-};
-
-static int check_mapping(const struct mapping *mapping, void *argument)
-{
-    struct coverage *coverage = argument;
-    uint64_t last_page = align_down(MIN(mapping->end, coverage->end) - 1, getpagesize());
-
-    if (mapping->start > coverage->next || (coverage->protection & ~mapping->protection))
-        return -EFAULT;
-    coverage->next = mapping->end;
-    /* A mapping can reach past the end of its file. */
-    if (mapping->inode && madvise((void *)last_page, 1, MADV_POPULATE_READ) < 0 && errno == EFAULT)
-        return -EFAULT;
-    return 0;
-}
-
-/* What pinning would check. The daemon cannot, and would write through read-only pages. */
-static int check_protection(const struct mr *mr)
-{
-    struct coverage coverage = {
-        .next = (uintptr_t)mr->ibv.addr,
-        .end = (uintptr_t)mr->ibv.addr + mr->ibv.length,
-        .protection = mr->access & WRITING_ACCESS ? PROT_READ | PROT_WRITE : PROT_READ,
-    };
-    int result;
-
-    if (coverage.end < coverage.next)
-        return -EINVAL;
-    result = maps_walk(coverage.next, coverage.end, check_mapping, &coverage);
-    return result == 0 && coverage.next < coverage.end ? -EFAULT : result;
-}
-
-static int register_range(struct mr *mr, verbsd_mr *handle)
-{
-    return verbsd_reg_range(mr->object.verbsd, handle_of(pd, mr->ibv.pd), mr->ibv.addr,
-                            mr->ibv.length, mr->iova, mr->access, handle);
-}
-
-static int share_extent(struct mr *mr, const struct adopt_extent *extent, uint64_t *buffer_id)
-{
-    verbsd_buffer buffer;
-    int result;
-
-    if (!extent->is_program_file)
-        return connection_share_file(mr->object.context->connection, extent, buffer_id);
-    if (!mr->registration)
-        mr->registration =
-            calloc(1, sizeof(*mr->registration) + mr->hold->extent_count * sizeof(uint64_t));
-    if (!mr->registration)
-        return -ENOMEM;
-    result = verbsd_share_file(mr->object.verbsd, extent->fd, &buffer);
-    if (result == 0)
-        *buffer_id = mr->registration->buffer_ids[mr->registration->count++] = buffer.id;
-    return result;
-}
-
-static int register_hold(struct mr *mr, verbsd_mr *handle)
-{
-    size_t count = mr->hold->extent_count;
-    struct verbsd_extent *extents = calloc(count, sizeof(*extents));
-    int result = extents ? 0 : -ENOMEM;
-
-    for (size_t i = 0; i < count && result >= 0; i++) {
-        const struct adopt_extent *extent = &mr->hold->extents[i];
-
-        extents[i] = (struct verbsd_extent){.offset = extent->offset, .length = extent->length};
-        result = share_extent(mr, extent, &extents[i].buffer_id);
-    }
-    if (result >= 0)
-        result = verbsd_reg_mr_extents(mr->object.verbsd, handle_of(pd, mr->ibv.pd), extents, count,
-                                       mr->iova, mr->access, handle);
-    free(extents);
-    return result;
-}
-
-/* Once the daemon has no region over it. */
-static void release_memory(struct mr *mr)
-{
-    for (size_t i = 0; mr->registration && i < mr->registration->count; i++)
-        verbsd_destroy(mr->object.verbsd, mr->registration->buffer_ids[i], 0, NULL);
-    free(mr->registration);
-    mr->registration = NULL;
-    adopt_release(mr->hold);
-    mr->hold = NULL;
-}
-
-static int register_moved_pages(struct mr *mr, verbsd_mr *handle)
-{
-    struct adopt_error error;
-    int result =
-        adopt_range(mr->ibv.addr, mr->ibv.length, mr->access & WRITING_ACCESS, &mr->hold, &error);
-
-    if (result == 0)
-        return register_hold(mr, handle);
-    /* Those two are the program's mistakes, which it would meet on any device. */
-    if (result != -EINVAL && result != -EFAULT)
-        report_once(error.message);
-    return result;
-}
-
-static int register_memory(struct mr *mr, verbsd_mr *handle)
-{
-    bool on_demand = mr->access & IBV_ACCESS_ON_DEMAND;
-    int result = -EOPNOTSUPP;
-
-    if (mr->ibv.length == 0)
-        return register_range(mr, handle);
-    if (is_software(mr->ibv.context) && (on_demand || !wants_zero_copy()))
-        result = list_is_empty(&mr->object.context->regions) || on_demand || wants_zero_copy()
-                     ? verbsd_share_address_space(mr->object.verbsd)
-                     : 0;
-    if (on_demand)
-        return result < 0 ? -EOPNOTSUPP : register_range(mr, handle);
-    if (result < 0)
-        return register_moved_pages(mr, handle);
-    result = check_protection(mr);
-    return result < 0 ? result : register_range(mr, handle);
-}
 
 static bool is_on_demand_range(const struct context *context, const struct ibv_pd *pd,
                                const struct ibv_sge *range, unsigned access)
@@ -205,20 +50,14 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     mr->iova = iova;
     mr->access = access;
     mr->ibv = (struct ibv_mr){.context = pd->context, .pd = pd, .addr = addr, .length = length};
-    result = register_memory(mr, &handle);
-    if (result < 0) {
-        release_memory(mr);
+    result = registration_make(mr, &handle);
+    if (result < 0)
         return object_refused(&mr->object, result);
-    }
-    /* Memcheck does not see the daemon's writes. */
-    if ((access & WRITING_ACCESS) && length < SIZE_MAX)
-        (void)VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(addr, length);
     mr->ibv.handle = object_bind(&mr->object, handle.id);
     mr->ibv.lkey = handle.lkey;
     mr->ibv.rkey = handle.rkey;
     object_set_domain(&mr->object, pd);
     pthread_mutex_lock(&pd->context->mutex);
-    mr->object.context->ibv.advise_mr = advise_mr;
     list_append(&mr->object.context->regions, &mr->link);
     pthread_mutex_unlock(&pd->context->mutex);
     return &mr->ibv;
@@ -245,7 +84,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv)
     pthread_mutex_lock(&ibv->context->mutex);
     list_remove(&mr->link);
     pthread_mutex_unlock(&ibv->context->mutex);
-    release_memory(mr);
+    registration_release(mr);
     object_release(&mr->object);
     return 0;
 }
@@ -254,7 +93,7 @@ void memory_release_regions(struct context *context)
 {
     list_for_each_safe (mr, &context->regions, struct mr, link) {
         list_remove(&mr->link);
-        release_memory(mr);
+        registration_release(mr);
     }
 }
 
@@ -264,14 +103,14 @@ static void swap_registrations(struct mr *mr, struct mr *other)
     struct mr old = *mr;
 
     mr->hold = other->hold;
-    mr->registration = other->registration;
+    mr->files = other->files;
     mr->iova = other->iova;
     mr->access = other->access;
     mr->ibv = other->ibv;
     object_bind(&mr->object, other->object.id);
     object_set_domain(&mr->object, mr->ibv.pd);
     other->hold = old.hold;
-    other->registration = old.registration;
+    other->files = old.files;
     other->object.id = old.object.id;
 }
 
@@ -319,9 +158,15 @@ int ibv_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *addr, s
     return IBV_REREG_MR_ERR_CMD;
 }
 
+void memory_install(struct verbs_context *context)
+{
+    context->advise_mr = advise_mr;
+}
+
 /* Registered memory is safe across fork() without this, but moved pages are then copied. */
 int ibv_fork_init(void)
 {
+    adopt_skip_fork_copies();
     return 0;
 }
 

@@ -28,6 +28,7 @@ dropin_ibverbs = shared_library(
     'post.c',
     'qp.c',
     'query.c',
+    'registration.c',
     'report.c',
     'srq.c',
   ),

@@ -62,8 +62,8 @@ struct xrcd {
 
 struct mr {
     struct object object;
-    struct registration *registration;
-    struct adopt_hold *hold;
+    struct adopt_hold *hold; /* unless it is reached by address */
+    struct file_buffers *files;
     uint64_t iova;
     unsigned access;
     struct list link; /* in the context's regions */

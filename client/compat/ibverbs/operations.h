@@ -4,6 +4,7 @@
 #include "client/compat/ibverbs/object.h"
 
 void query_install(struct verbs_context *context);
+void memory_install(struct verbs_context *context);
 void domain_install(struct verbs_context *context);
 void cq_install(struct verbs_context *context);
 void srq_install(struct verbs_context *context);
