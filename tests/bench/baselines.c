@@ -2,6 +2,7 @@
 #include "tests/bench/samples.h"
 
 #include <err.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -11,7 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define ECHO_SIZE 24 /* about that of a request */
+#define ECHO_SIZE 24    /* about that of a request */
+#define STREAM_BATCH 32 /* far more than the sockets hold */
 #define STOP UINT64_MAX
 
 void pin_to(uint64_t cpu)
@@ -107,6 +109,38 @@ void measure_shared_echo(uint64_t client_cpu, uint64_t server_cpu)
             continue;
     } while (samples_add(&samples, &since, 1));
     atomic_store(ping, STOP);
+    wait(NULL);
+    samples_report(&samples);
+}
+
+void measure_tcp_stream(uint64_t size, uint64_t unused)
+{
+    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0), sender = socket(AF_INET, SOCK_STREAM, 0);
+    char *memory = memset(map_shared(2 * size), 1, 2 * size);
+    struct samples samples;
+    uint64_t since;
+
+    if (bind(listener, &address, sizeof(address)) < 0 || listen(listener, 1) < 0 ||
+        getsockname(listener, &address, &(socklen_t){sizeof(address)}) < 0 ||
+        connect(sender, &address, sizeof(address)) < 0)
+        err(1, "TCP on loopback");
+    if (is_child()) {
+        int receiver = accept(listener, NULL, NULL);
+
+        close(sender);
+        while (recv(receiver, memory + size, size, MSG_WAITALL) > 0)
+            continue;
+        _exit(0);
+    }
+    samples_begin(&samples, MAX_SAMPLES, SECONDS_PER_MEASURE);
+    since = monotonic_ns();
+    do {
+        for (int i = 0; i < STREAM_BATCH; i++)
+            if (write(sender, memory, size) != (ssize_t)size)
+                err(1, "write");
+    } while (samples_add(&samples, &since, STREAM_BATCH));
+    close(sender);
     wait(NULL);
     samples_report(&samples);
 }

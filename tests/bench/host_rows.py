@@ -4,8 +4,8 @@ import os
 import time
 from typing import Callable, Iterator
 
-from bench.programs import (daemon, measure, paused, perftest_latency, private_bytes, status_sum,
-                            through)
+from bench.programs import (daemon, figures_of, measure, paused, perftest_bandwidth,
+                            perftest_latency, private_bytes, program, status_sum, through)
 from bench.results import Figures, Result, in_turns, latency, rate
 from harness import Daemon
 
@@ -40,6 +40,27 @@ def writes() -> Iterator[Result]:
     yield latency("8-byte write, post to completion", single, "shared-memory echo", echo, 4)
     yield rate("8-byte writes, pipelined", pipelined, "shared-memory echo", echo, 1)
     yield rate("1 MiB writes", large, "memcpy", copy, 0.9, MIB)
+
+
+def memory() -> Iterator[Result]:
+    """Unmodified programs, by each way in which the daemon reaches their memory."""
+    def stream(server: Daemon, *options: str) -> Figures:
+        return perftest_bandwidth(through(server, *options), "ib_write_bw", "-s", MIB, "-n", 3000)
+
+    def registration(server: Daemon, *options: str) -> Figures:
+        return figures_of([*through(server, *options), program("tests/bench/bench-loopback"),
+                           "soft0", 0, 256 * MIB, 0])
+
+    with daemon() as private, daemon(private=False) as shared:
+        tcp, on_loop, on_workers, moved, by_address, moving = in_turns(
+            lambda: measure(None, "tcp-stream", MIB),
+            lambda: stream(private), lambda: stream(shared), lambda: stream(private, "--zero-copy"),
+            lambda: registration(private), lambda: registration(private, "--zero-copy"))
+    for how, own in ("private", on_loop), ("shared daemon", on_workers), ("--zero-copy", moved):
+        yield rate(f"ib_write_bw, 1 MiB, {how}", own, "TCP on loopback", tcp, 1, MIB)
+    yield Result("ibv_reg_mr, 256 MiB", "ms", by_address["median"] / 1e6, 1,
+                 p99=by_address["p99"] / 1e6)
+    yield latency("ibv_reg_mr, 256 MiB", by_address, "--zero-copy", moving, 1)
 
 
 def pingpong() -> Iterator[Result]:
@@ -108,4 +129,5 @@ def fairness() -> Iterator[Result]:
         yield beside(server, "1 GiB transfers", lambda: measure(server, "writes", GIB, 1))
 
 
-GROUPS = {group.__name__: group for group in (requests, writes, pingpong, crowd, scale, fairness)}
+GROUPS = {group.__name__: group
+          for group in (requests, writes, memory, pingpong, crowd, scale, fairness)}

@@ -2,6 +2,8 @@
  * RDMA writes between two QPs of one process, through libibverbs: the system's or the drop-in.
  *
  *     bench-loopback DEVICE GID-INDEX SIZE DEPTH
+ *
+ * With a depth of 0 it times the registration instead.
  */
 #include "tests/bench/samples.h"
 
@@ -113,11 +115,36 @@ static void measure(struct ibv_context *context, uint8_t gid_index, size_t size,
     samples_report(&samples);
 }
 
+static void measure_registration(struct ibv_context *context, size_t size)
+{
+    char *memory = memset(need(malloc(size), "malloc"), 1, size);
+    struct ibv_pd *pd = need(ibv_alloc_pd(context), "ibv_alloc_pd");
+    struct samples samples;
+    bool goes_on = true;
+
+    samples_begin(&samples, MAX_SAMPLES, SECONDS);
+    while (goes_on) {
+        uint64_t since = monotonic_ns();
+        struct ibv_mr *mr = need(ibv_reg_mr(pd, memory, size, ACCESS), "ibv_reg_mr");
+
+        goes_on = samples_add(&samples, &since, 1);
+        ibv_dereg_mr(mr);
+    }
+    samples_report(&samples);
+    free(memory);
+}
+
 int main(int count, char **arguments)
 {
     if (count != 5)
         errx(2, "usage: bench-loopback DEVICE GID-INDEX SIZE DEPTH");
-    measure(open_device(arguments[1]), strtoul(arguments[2], NULL, 0),
-            strtoul(arguments[3], NULL, 0), strtoul(arguments[4], NULL, 0));
+
+    struct ibv_context *context = open_device(arguments[1]);
+    size_t size = strtoul(arguments[3], NULL, 0), depth = strtoul(arguments[4], NULL, 0);
+
+    if (depth)
+        measure(context, strtoul(arguments[2], NULL, 0), size, depth);
+    else
+        measure_registration(context, size);
     return 0;
 }

@@ -22,8 +22,9 @@ pds = 2000000
 """
 
 
-def daemon(wrapper: Sequence[str] = ()) -> Daemon:
-    return Daemon(CONFIG, variant="release", wrapper=wrapper)
+def daemon(wrapper: Sequence[str] = (), private: bool = True) -> Daemon:
+    return Daemon(CONFIG, variant="release", wrapper=wrapper,
+                  arguments=["--private"] if private else [])
 
 
 def program(name: str) -> str:
@@ -78,9 +79,9 @@ def paused(server: Daemon, *arguments: object) -> Iterator[Paused]:
         assert process.wait(TIMEOUT) == 0, f"{command} failed"
 
 
-def through(server: Daemon) -> list[str]:
+def through(server: Daemon, *options: str) -> list[str]:
     """What to put before a command for it to use the drop-in."""
-    return [program("client/cli/verbsctl"), "--socket", str(server.socket), "run", "--"]
+    return [program("client/cli/verbsctl"), "--socket", str(server.socket), "run", *options, "--"]
 
 
 def free_port() -> int:
