@@ -3,6 +3,7 @@
 #include "proto/ring.h"
 
 #include <verbsd.h>
+#include <verbsd_options.h>
 
 #define VALUE(expression, value) static_assert((expression) == (value), #expression " is released")
 #define FIELD(type, member, offset, size)                                                          \
@@ -24,6 +25,8 @@ FIELD(ring_header, qp_state, 8, 4);
 FIELD(ring_header, armed, 12, 4);
 FIELD(ring_header, consumed, 128, 4);
 FIELD(ring_header, retired, 132, 4);
+FIELD(ring_header, retired_untagged, 136, 4);
+FIELD(ring_header, wants_tags, 260, 4);
 FIELD(ring_header, head, 256, 4);
 
 FIELD(ring_sge, addr, 0, 8);
@@ -69,6 +72,8 @@ FIELD(ring_completion, vendor_err, 32, 4);
 FIELD(ring_completion, wc_flags, 36, 4);
 FIELD(ring_completion, pkey_index, 40, 2);
 FIELD(ring_completion, slid, 42, 2);
+FIELD(ring_completion, sends_retired, 28, 4);
+FIELD(ring_completion, tag, 44, 4);
 FIELD(ring_completion, timestamp, 48, 8);
 FIELD(ring_completion, wallclock_ns, 56, 8);
 
@@ -78,11 +83,16 @@ VALUE(RING_DEAD, 1);
 VALUE(RING_OVERRUN, 2);
 VALUE(RING_ARM_BY_REQUEST, 4);
 VALUE(RING_WAIT_FOR_RECEIVES, 8);
+VALUE(RING_UNANNOUNCED, 16);
+VALUE(RING_TAGGED, 32);
+VALUE(RING_TAG_SENDS, 1);
+VALUE(RING_TAG_RECEIVES, 2);
 VALUE(RING_ARMED_SOLICITED, 1);
 VALUE(RING_ARMED_ANY, 2);
 VALUE(HANDLE_SLOT_BITS, 22);
 VALUE(HANDLE_KIND_SHIFT, 59);
 VALUE(VERBSD_NO_CASCADE, 1);
+VALUE(VERBSD_FREE_ON_POLL, 1);
 
 KIND(CONTEXT, 1);
 KIND(BUFFER, 2);

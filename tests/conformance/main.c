@@ -41,6 +41,20 @@ void add_case(const struct test_case *test_case)
     test_count++;
 }
 
+static void keep_cases_of(const char *topics)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < test_count; i++) {
+        char topic[sizeof(names[0])];
+
+        snprintf(topic, sizeof(topic), "%.*s", (int)strcspn(tests[i].name, "."), tests[i].name);
+        if (strstr(topics, topic))
+            tests[kept++] = tests[i];
+    }
+    test_count = kept;
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "--differences") == 0) {
@@ -53,6 +67,10 @@ int main(int argc, char **argv)
     }
     device_name = argv[1];
     other_socket = argv[2];
+    far_socket = getenv("VERBSD_TEST_FAR_SOCKET");
+    by_address = getenv("VERBSD_TEST_BY_ADDRESS");
+    if (getenv("VERBSD_TEST_TOPICS"))
+        keep_cases_of(getenv("VERBSD_TEST_TOPICS"));
     if (argc == 4)
         cmocka_set_test_filter(argv[3]);
     return _cmocka_run_group_tests(device_name, tests, test_count, NULL, NULL) ? EXIT_FAILURE : 0;

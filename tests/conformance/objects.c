@@ -54,8 +54,9 @@ CASE(capabilities_are_those_offered)
                      on_this_device(TIMESTAMPS) == 0);
 
     assert_false((plain.device_cap_flags | attr.device_cap_flags_ex) & withheld);
-    assert_false(attr.odp_caps.general_caps || attr.xrc_odp_caps || attr.tso_caps.max_tso ||
-                 attr.raw_packet_caps || attr.max_dm_size);
+    assert_int_equal(!!attr.odp_caps.general_caps, on_this_device(ON_DEMAND) == 0);
+    assert_int_equal(!!attr.xrc_odp_caps, on_this_device(ON_DEMAND) == 0);
+    assert_false(attr.tso_caps.max_tso || attr.raw_packet_caps || attr.max_dm_size);
 }
 
 CASE(what_is_not_offered_is_refused)

@@ -140,8 +140,7 @@ CASE(large_messages_arrive_whole)
         struct peer *peer = i ? far : near;
 
         OK(verbsd_alloc_buffer(peer->connection, 2 * half, &buffers[i]));
-        OK(verbsd_reg_mr(peer->connection, peer->pd, buffers[i].addr, 2 * half, ALL_ACCESS,
-                         &regions[i]));
+        regions[i] = register_memory(peer, buffers[i].addr, 2 * half, ALL_ACCESS);
     }
     words = buffers[0].addr;
     for (uint32_t i = 0; i < half / sizeof(*words); i++)

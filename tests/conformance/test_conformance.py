@@ -13,6 +13,7 @@ from harness.process import DEADLINE
 
 FOLDER = Path(__file__).parent
 TENANT = "[tenant other]\nsocket = {folder}/other/verbsd.sock\n"
+TRAFFIC = "channels completions failures posting requests shared_receives unreliable windows xrc"
 
 
 def kernel_resources():
@@ -77,6 +78,20 @@ def test_conformance(cmocka, device):
         tenant_socket = daemon.folder / "other/verbsd.sock"
         cmocka([build_path("tests/conformance/conformance"), device, tenant_socket], env=daemon.env)
         await_footprint(daemon, device, baseline)
+
+
+@pytest.mark.parametrize("whose, copier", [
+    ("all", "loop"), ("far", "loop"), ("all", "worker"), ("far", "worker"), ("all", "two workers")])
+def test_conformance_by_address(cmocka, whose, copier):
+    """The cases that move bytes. A private daemon copies on its loop, and each owner has workers."""
+    with Daemon(TENANT, arguments=["--private"] if copier == "loop" else []) as daemon:
+        baseline = starting_footprint(daemon, "soft0")
+        tenant_socket = daemon.folder / "other/verbsd.sock"
+        env = {**daemon.env, "VERBSD_TEST_BY_ADDRESS": whose, "VERBSD_TEST_TOPICS": TRAFFIC}
+        if copier == "two workers":
+            env["VERBSD_TEST_FAR_SOCKET"] = str(tenant_socket)
+        cmocka([build_path("tests/conformance/conformance"), "soft0", tenant_socket], env=env)
+        await_footprint(daemon, "soft0", baseline)
 
 
 def test_killed_clients_leave_nothing(daemon, device):

@@ -1,6 +1,8 @@
-executable(
-  'ordinary-memory',
-  files('../loopback.c', 'ordinary-memory.c'),
-  include_directories: top_include,
-  dependencies: [ibverbs, cmocka, threads],
-)
+foreach name : ['any-memory', 'ordinary-memory', 'pinned-files']
+  executable(
+    name,
+    files('../loopback.c', name + '.c'),
+    include_directories: top_include,
+    dependencies: [ibverbs, cmocka, threads],
+  )
+endforeach

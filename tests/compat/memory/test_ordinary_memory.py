@@ -1,4 +1,4 @@
-"""ibv_reg_mr on a program's own memory, through the drop-in and a daemon."""
+"""ibv_reg_mr that moves a program's own pages, through the drop-in and a daemon."""
 
 import pytest
 
@@ -8,7 +8,7 @@ PROGRAM = "tests/compat/memory/ordinary-memory"
 
 
 def run_privately(dropin, program):
-    return [build_path("client/cli/verbsctl", dropin), "run", "--private", "--",
+    return [build_path("client/cli/verbsctl", dropin), "run", "--private", "--zero-copy", "--",
             build_path(PROGRAM, program)]
 
 

@@ -7,13 +7,17 @@ import pytest
 from compat_tools import OrdinaryUser
 
 VERBS_ONLY = {"UCX_TLS": "rc_verbs,ud_verbs"}
+# The default fence of newer releases needs a key that only mlx5 cards have.
+UCX_SETTINGS = {"UCX_FENCE_MODE": "weak", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 ITERATIONS = 100
 
 # The client waits for the server's port, which accepts only once.
 PERFTEST_PAIR = """
-ucx_perftest & server=$!
+# A build with MPI takes a start without a terminal for one by mpirun.
+ucx_perftest -h 2>&1 | grep -q 'MPI mode' && alone='-P 0'
+ucx_perftest $alone & server=$!
 until ss -Hltn | grep -q .; do kill -0 $server || exit; sleep 0.02; done
-ucx_perftest 127.0.0.1 "$@" || { kill $server; exit 1; }
+ucx_perftest $alone 127.0.0.1 "$@" || { kill $server; exit 1; }
 wait $server
 """
 
@@ -39,7 +43,7 @@ def run_counted(user, command, env):
     script = '"$@" && "$0" status --json >status.json'
     # --explain also keeps the account, and so its counters, from going with the last process.
     result = user.run_private(["sh", "-c", script, user.verbsctl, *command], "--explain",
-                              env=env)
+                              env=UCX_SETTINGS | env)
     assert "never opened" not in result.stderr
     assert "cannot be preloaded" not in result.stderr
     (account,) = json.loads((user.folder / "status.json").read_text())["accounts"]
@@ -76,6 +80,9 @@ def test_ucx_perftest(user, test, size, options, transports):
 @pytest.mark.parametrize("transport", MPI_TRANSPORTS)
 def test_mpi_job(user, transport, allocator):
     settings = MPI_SETTINGS | MPI_TRANSPORTS[transport]
+    if transport == "libfabric" and "osc: pt2pt" not in user.run(["ompi_info"]).stdout:
+        # Open MPI 5 has no windows on libfabric's verbs, so there they go by UCX.
+        settings |= {"osc": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     env = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
     # jemalloc gives freed pages back at once, which is the hard case for a registration.
     env |= {"UCX_TLS": "rc_verbs,ud_verbs,self",

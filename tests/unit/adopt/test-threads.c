@@ -1,6 +1,7 @@
 /* Other threads go on using the bytes beside a region while its pages move. */
 #include "tests/unit/adopt/support.h"
 
+#include <dlfcn.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <sys/syscall.h>
@@ -270,7 +271,10 @@ static void threads_still_change_ids(void **state)
 
 static void *outlive_main_thread(void *main_thread)
 {
-    REQUIRE(pthread_join((pthread_t)main_thread, NULL) == 0);
+    /* libc's own: newer sanitizers abort at a join of the main thread after fork(). */
+    int (*join)(pthread_t, void **) = dlsym(dlopen("libc.so.6", RTLD_NOW), "pthread_join");
+
+    REQUIRE(join((pthread_t)main_thread, NULL) == 0);
     allocate_and_share(NULL);
     _exit(stored_bytes() != 0);
 }
