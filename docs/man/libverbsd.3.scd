@@ -22,7 +22,9 @@ call; this page gives the rules that they share.
 
 *verbsd_connect*() uses the path that it is given, or else *$VERBSD_SOCKET*, or
 else _/run/verbsd/verbsd.sock_. When the connection ends, for whatever reason,
-the daemon destroys all of its objects.
+the daemon destroys all of its objects. *verbsd_connect_with*(), in
+_<verbsd_options.h>_, also takes options: room in work queues that only polling
+frees, and a function to call when the daemon is silent.
 
 ## Objects
 

@@ -34,6 +34,11 @@ or restarting the daemon ends every connection and destroys its objects.
 *--config* _file_
 	Read this file, which must exist, instead of _/etc/verbsd/verbsd.conf_.
 
+*--private*
+	Serve only the daemon's own user. soft0 then copies clients' memory on the
+	loop, which is several times faster, but lets one program's page fault hold
+	up the others.
+
 *--soft*=*auto*|*on*|*off*|*only*
 	When to offer soft0: if the host has no RDMA device, always, never, or
 	instead of the host's devices. Overrides the configuration.
