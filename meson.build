@@ -16,9 +16,10 @@ cc = meson.get_compiler('c')
 if (
   host_machine.system() != 'linux'
   or cc.sizeof('void *') != 8
-  or cc.get_define('__GLIBC__', prefix: '#include <limits.h>') == ''
+  # Before 2.36, dlsym(RTLD_NEXT) gives the host view the oldest version of a function.
+  or not cc.compiles('#include <limits.h>\n#if !__GLIBC_PREREQ(2, 36)\n#error\n#endif')
 )
-  error('verbsd needs a 64-bit Linux system with glibc, and this compiler builds for another')
+  error('verbsd needs a 64-bit Linux system with glibc 2.36 or later, and this compiler builds for another')
 endif
 
 add_project_arguments(

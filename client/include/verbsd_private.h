@@ -13,4 +13,9 @@ int verbsd_share_file(struct verbsd *connection, int fd, verbsd_buffer *buffer);
 /* The caller has checked the protection of the pages. */
 int verbsd_reg_range(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
                      uint64_t iova, unsigned access, verbsd_mr *mr);
+/*
+ * For exit(), which a signal handler may call inside any other function: waits for the daemon to
+ * take the posted work, unless that could deadlock.
+ */
+void verbsd_finish_posted(struct verbsd *connection, int timeout_ms);
 int verbsd_exchange_keys(struct verbsd *connection, verbsd_mr first, verbsd_mr second);

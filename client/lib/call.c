@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <verbsd_private.h>
 
 #define MAX_UNCOMPLETED 4096
 /* Enough requests to be worth a system call, and to keep the daemon busy while more are made. */
@@ -167,6 +168,11 @@ static int wait_for(struct verbsd *connection, struct call *call, Verbsd__Reques
     return 0;
 }
 
+/* Only the interrupted thread itself would hold the lock for this long. */
+#define LOCK_PATIENCE_NS (200 * NS_PER_MS)
+
+static _Thread_local volatile bool is_in_call;
+
 int call_run(struct verbsd *connection, struct call *call, Verbsd__Request *request,
              const struct submission *submission)
 {
@@ -176,6 +182,7 @@ int call_run(struct verbsd *connection, struct call *call, Verbsd__Request *requ
         release(connection, call);
         return result;
     }
+    is_in_call = true;
     connection_lock(connection);
     if (submission) {
         call->mode = CALL_SUBMITTED;
@@ -187,7 +194,22 @@ int call_run(struct verbsd *connection, struct call *call, Verbsd__Request *requ
             result = call_deliver(connection, call);
     }
     connection_unlock(connection);
+    is_in_call = false;
     return result;
+}
+
+void verbsd_finish_posted(struct verbsd *connection, int timeout_ms)
+{
+    uint64_t deadline = monotonic_ns() + LOCK_PATIENCE_NS;
+
+    if (is_in_call || connection_check(connection) ||
+        pthread_mutex_clocklock(
+            &connection->lock, CLOCK_MONOTONIC,
+            &(struct timespec){(time_t)(deadline / NS_PER_S), (long)(deadline % NS_PER_S)}) != 0)
+        return;
+    pthread_mutex_unlock(&connection->lock);
+    connection->timeout_ms = timeout_ms;
+    call_synchronize(connection);
 }
 
 static void keep_reply(struct verbsd *connection, struct call *call)

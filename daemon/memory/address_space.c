@@ -40,76 +40,95 @@ bool address_space_is_of(int fd, pid_t pid)
     return readlink(link, name, sizeof(name)) > length && memcmp(name, prefix, length) == 0;
 }
 
-static off_t offset_of(const char *address)
+/* The kernel takes the parts of a vector one after the other, and lets go of each page between. */
+struct access {
+    const struct location *location;
+    char *bytes;
+    size_t length, tail;
+    bool writes;
+};
+
+/* Splits what is left from `done` on into the body and the tail. Gives how many are not empty. */
+static int split(const struct access *access, char *base, size_t done, struct iovec parts[2])
 {
-    return (off_t)(uintptr_t)address;
+    size_t last = MIN(access->tail, access->length - done), body = access->length - done - last;
+    int count = 0;
+
+    if (body)
+        parts[count++] = (struct iovec){base + done, body};
+    if (last)
+        parts[count++] = (struct iovec){base + done + body, last};
+    return count;
 }
 
-/* The file gives 0 once its address space is gone, and then the id may be another's. */
-static bool can_use_pid(const struct address_space *space, const char *address, size_t length)
+/* This way passes over protections, and fails where a userfaultfd would have to answer. */
+static ssize_t through_file(const struct access *access, size_t done)
 {
+    struct iovec local[2];
+    int count = split(access, access->bytes, done, local);
+
+    return (access->writes ? pwritev
+                           : preadv)(access->location->space->fd, local, count,
+                                     (off_t)((uintptr_t)access->location->address + done));
+}
+
+static ssize_t through_pid(const struct access *access, size_t done)
+{
+    const struct address_space *space = access->location->space;
+    struct iovec local = {access->bytes + done, access->length - done}, remote[2];
+    int count = split(access, access->location->address, done, remote);
     char byte;
 
-    return space->pid && length >= BULK_BYTES &&
-           pread(space->fd, &byte, 1, offset_of(address)) == 1;
+    /* The file gives 0 once its address space is gone, and then the id may be another's. */
+    if (pread(space->fd, &byte, 1, (off_t)(uintptr_t)remote[0].iov_base) == 0)
+        return 0;
+    return (access->writes ? process_vm_writev : process_vm_readv)(space->pid, &local, 1, remote,
+                                                                   count, 0);
 }
 
-static size_t rest_of_page(const char *address, size_t length)
+/* Gives how many bytes went, 0 if the process is gone, or -1 if the next page is out of reach. */
+static ssize_t transfer_some(const struct access *access, size_t done)
 {
-    return MIN(length, getpagesize() - (uintptr_t)address % getpagesize());
+    const struct location *location = access->location;
+    bool has_pid = location->space->pid;
+    bool pid_first = has_pid && (location->on_demand || access->length - done >= BULK_BYTES);
+    ssize_t count = (pid_first ? through_pid : through_file)(access, done);
+
+    /* An on-demand region, unlike a pinned one, heeds a page's protection at the time. */
+    if (count >= 0 || !has_pid || (location->on_demand && errno == EFAULT))
+        return count;
+    return (pid_first ? through_file : through_pid)(access, done);
 }
 
-enum access_status address_space_read(const struct address_space *space, const char *address,
-                                      void *bytes, size_t length)
+static enum access_status transfer(const struct access *access)
 {
-    struct iovec local = {bytes, length}, remote = {(void *)address, length};
     enum access_status status = ACCESS_DONE;
 
-    if (can_use_pid(space, address, length) &&
-        process_vm_readv(space->pid, &local, 1, &remote, 1, 0) == (ssize_t)length)
-        return ACCESS_DONE;
-    for (size_t done = 0; done < length;) {
-        ssize_t count =
-            pread(space->fd, (char *)bytes + done, length - done, offset_of(address + done));
+    for (size_t done = 0; done < access->length;) {
+        ssize_t count = transfer_some(access, done);
 
         if (count == 0)
             return ACCESS_EXITED;
         if (count < 0) {
+            size_t offset = ((uintptr_t)access->location->address + done) % getpagesize();
+
             status = ACCESS_UNMAPPED;
-            count = (ssize_t)rest_of_page(address + done, length - done);
-            memset((char *)bytes + done, 0, count);
+            count = (ssize_t)MIN(access->length - done, getpagesize() - offset);
+            if (!access->writes)
+                memset(access->bytes + done, 0, count);
         }
         done += count;
     }
     return status;
 }
 
-/* The kernel takes the parts of a vector one after the other, and lets go of each page between. */
-enum access_status address_space_write(const struct address_space *space, char *address,
-                                       const void *bytes, size_t length, size_t tail)
+enum access_status address_space_read(const struct location *from, void *bytes, size_t length)
 {
-    struct iovec local = {(void *)bytes, length};
-    struct iovec remote[] = {{address, length - tail}, {address + length - tail, tail}};
-    enum access_status status = ACCESS_DONE;
+    return transfer(&(struct access){from, bytes, length});
+}
 
-    if (can_use_pid(space, address, length) &&
-        process_vm_writev(space->pid, &local, 1, remote, 2, 0) == (ssize_t)length)
-        return ACCESS_DONE;
-    for (size_t done = 0; done < length;) {
-        size_t last = MIN(tail, length - done);
-        struct iovec parts[] = {{(char *)bytes + done, length - done - last},
-                                {(char *)bytes + length - last, last}};
-        bool has_body = parts[0].iov_len > 0;
-        ssize_t count =
-            pwritev(space->fd, parts + !has_body, 1 + has_body, offset_of(address + done));
-
-        if (count == 0)
-            return ACCESS_EXITED;
-        if (count < 0) {
-            status = ACCESS_UNMAPPED;
-            count = (ssize_t)rest_of_page(address + done, length - done);
-        }
-        done += count;
-    }
-    return status;
+enum access_status address_space_write(const struct location *to, const void *bytes, size_t length,
+                                       size_t tail)
+{
+    return transfer(&(struct access){to, (char *)bytes, length, tail, .writes = true});
 }

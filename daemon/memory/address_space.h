@@ -38,8 +38,7 @@ int address_space_check_file(int fd, struct error *error);
 /* Whether that file is of process `pid`. */
 bool address_space_is_of(int fd, pid_t pid);
 
-enum access_status address_space_read(const struct address_space *space, const char *address,
-                                      void *bytes, size_t length);
+enum access_status address_space_read(const struct location *from, void *bytes, size_t length);
 /* The last `tail` bytes land after the others. */
-enum access_status address_space_write(const struct address_space *space, char *address,
-                                       const void *bytes, size_t length, size_t tail);
+enum access_status address_space_write(const struct location *to, const void *bytes, size_t length,
+                                       size_t tail);

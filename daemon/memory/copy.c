@@ -77,11 +77,11 @@ static enum access_status run_atomic(const struct copy_request *request, uint64_
                                         __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
         return ACCESS_DONE;
     }
-    status = address_space_read(word->space, word->address, old, sizeof(*old));
+    status = address_space_read(word, old, sizeof(*old));
     new = adds ? *old + request->compare_add : request->swap;
     if (status != ACCESS_DONE || new == *old || (!adds && *old != request->compare_add))
         return status;
-    return address_space_write(word->space, word->address, &new, sizeof(new), 0);
+    return address_space_write(word, &new, sizeof(new), 0);
 }
 
 static enum copy_status judge(enum access_status status, const struct location *location)
@@ -98,8 +98,7 @@ static void read_source(struct copy *copy)
     if (request->operation != COPY_BYTES)
         copy->read_status = run_atomic(request, (uint64_t *)copy->bytes);
     else if (request->from.space)
-        copy->read_status = address_space_read(request->from.space, request->from.address,
-                                               copy->bytes, request->length);
+        copy->read_status = address_space_read(&request->from, copy->bytes, request->length);
     else
         memcpy(copy->bytes, request->from.address, request->length);
     copy->stage =
@@ -114,9 +113,8 @@ static void write_target(struct copy *copy)
     size_t length = copy->request.length;
 
     if (to->space)
-        copy->write_status =
-            address_space_write(to->space, to->address, copy->bytes, length,
-                                copy->request.is_last ? tail_length(to->address, length) : 0);
+        copy->write_status = address_space_write(
+            to, copy->bytes, length, copy->request.is_last ? tail_length(to->address, length) : 0);
     else
         copy_mapped(to->address, copy->bytes, length);
     copy->stage = STAGE_DONE;
@@ -364,7 +362,7 @@ static bool start(struct copy_slot *slot, const struct copy_request *request)
     slot->copy->slot = slot;
     copier->unfinished++;
     copier->queue->started_count++;
-    copier->started++;
+    copier->started_bytes += MAX(request->length, 1024);
     copier->last_start_ns = monotonic_ns();
     return true;
 }

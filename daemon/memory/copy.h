@@ -32,7 +32,8 @@ struct copy_queue {
 struct copier {
     struct copy_queue *queue; /* of its own user */
     unsigned unfinished;
-    uint64_t started, last_start_ns;
+    uint64_t started_bytes; /* each copy counts for at least a KiB */
+    uint64_t last_start_ns;
 };
 
 enum copy_operation {

@@ -13,8 +13,8 @@
 
 /* No further request is served while this much of the replies waits to be sent. */
 #define OUTPUT_PAUSE_BYTES 32768
-/* A request waits for this many copies of the work that went before it, each for this long. */
-#define COPIES_BEFORE_REQUEST 8
+/* A request waits for this much of the work that went before it, and for each copy this long. */
+#define BYTES_BEFORE_REQUEST (4 << 20)
 #define COPY_PATIENCE_NS (50 * NS_PER_MS)
 #define KNOWN_FEATURES VERBSD__FEATURE__FEATURE_RINGS
 
@@ -31,7 +31,8 @@ struct connection {
     uint64_t ring_buffers;  /* at departure */
     /* While it is linked, replies wait: one says that no more bytes move through something. */
     struct copy_barrier barrier;
-    uint64_t last_awaited_copy; /* by the copier's count; 0 unless a request is waiting */
+    bool passed_barrier;
+    uint64_t awaited_bytes; /* by the copier's count; 0 unless a request is waiting */
 };
 
 static void run(struct connection *connection);
@@ -84,7 +85,10 @@ static void start_barrier(struct connection *connection)
 
 static void on_barrier_passed(struct copy_barrier *barrier)
 {
-    task_schedule(&container_of(barrier, struct connection, barrier)->client.attention);
+    struct connection *connection = container_of(barrier, struct connection, barrier);
+
+    connection->passed_barrier = true;
+    task_schedule(&connection->client.attention);
 }
 
 static void end_call(struct connection *connection, int result)
@@ -172,12 +176,12 @@ static bool awaits_copies(struct connection *connection)
 {
     const struct copier *copier = &connection->client.copier;
 
-    if (!connection->last_awaited_copy)
-        connection->last_awaited_copy = copier->started + COPIES_BEFORE_REQUEST;
-    if (copier->unfinished && copier->started <= connection->last_awaited_copy &&
+    if (!connection->awaited_bytes)
+        connection->awaited_bytes = copier->started_bytes + BYTES_BEFORE_REQUEST;
+    if (copier->unfinished && copier->started_bytes <= connection->awaited_bytes &&
         monotonic_ns() - copier->last_start_ns < COPY_PATIENCE_NS)
         return true;
-    connection->last_awaited_copy = 0;
+    connection->awaited_bytes = 0;
     return false;
 }
 
@@ -288,6 +292,10 @@ static void run(struct connection *connection)
 {
     struct client *client = &connection->client;
 
+    /* Completions that waited for the same accesses go first, for the client to purge. */
+    if (connection->passed_barrier)
+        engine_catch_up();
+    connection->passed_barrier = false;
     while (!connection->busy && !client->leaving && !list_is_empty(&client->lost_contexts))
         clean_up(connection,
                  &list_first(&client->lost_contexts, struct context, lost_link)->object);

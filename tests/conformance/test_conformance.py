@@ -83,7 +83,7 @@ def test_conformance(cmocka, device):
 @pytest.mark.parametrize("whose, copier", [
     ("all", "loop"), ("far", "loop"), ("all", "worker"), ("far", "worker"), ("all", "two workers")])
 def test_conformance_by_address(cmocka, whose, copier):
-    """The cases that move bytes. A private daemon copies on its loop, and each owner has workers."""
+    """The cases that move bytes. A private daemon copies on its loop, any other on workers."""
     with Daemon(TENANT, arguments=["--private"] if copier == "loop" else []) as daemon:
         baseline = starting_footprint(daemon, "soft0")
         tenant_socket = daemon.folder / "other/verbsd.sock"

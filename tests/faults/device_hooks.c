@@ -21,6 +21,7 @@
     X(reg_mr, (a, b, c, error), struct device_pd *a, const struct device_mr_attr *b, \
       struct device_mr **c) \
     X(dereg_mr, (a, error), struct device_mr *a) \
+    X(exchange_keys, (a, b, error), struct device_mr *a, struct device_mr *b) \
     X(alloc_mw, (a, b, c, error), struct device_pd *a, enum ibv_mw_type b, struct device_mw **c) \
     X(dealloc_mw, (a, error), struct device_mw *a) \
     X(create_cq, (a, b, c, d, error), struct device_context *a, const struct device_cq_attr *b, \
@@ -107,7 +108,7 @@ static int register_and_pin(struct device_pd *pd, const struct device_mr_attr *a
 {
     int result = faulty_reg_mr(pd, attr, mr, error);
 
-    for (uint64_t at = 0; at < attr->length; at += getpagesize())
+    for (uint64_t at = 0; !attr->space && at < attr->length; at += getpagesize())
         (void)((const volatile char *)attr->address)[at];
     return result;
 }

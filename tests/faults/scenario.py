@@ -1,6 +1,7 @@
 """What clients do in the sweeps: make every kind of object, use each, and destroy some."""
 
 import contextlib
+import ctypes
 import os
 
 from harness.rpc import EventSocket
@@ -13,6 +14,7 @@ MW_BIND_ERR = 6
 ADDR_RESOLVED, ROUTE_RESOLVED, CONNECT_REQUEST, CONNECT_RESPONSE = 0, 2, 4, 5
 REJECTED, ESTABLISHED, DISCONNECTED = 8, 9, 10
 LOOPBACK = {"ip": bytes([127, 0, 0, 1]), "port": 5000}
+MEMORY = ctypes.create_string_buffer(b"by address", 64)  # outlives every write to it
 
 
 class Disrupted(Exception):
@@ -107,6 +109,26 @@ def rings_and_sharing(connect):
     client.open_device(name="soft0", fd=EventSocket())
 
 
+def by_address(connect):
+    client = connect()
+    end = Endpoint(client)
+    address = ctypes.addressof(MEMORY)
+    with closing(os.open("/proc/self/mem", os.O_RDWR)) as memory:
+        client.share_address_space(fd=memory)
+    old, new = (client.reg_range(pd=end.pd, address=address, iova=IOVA + address % PAGE, length=64,
+                                 access=Access.ALL) for _ in range(2))
+    client.exchange_keys(first=old.handle, second=new.handle)
+    client.destroy(handle=old.handle)
+    sge = {"addr": IOVA + address % PAGE, "length": 8, "lkey": old.lkey}
+    end.to_init()
+    end.to_rtr(end.qp.number)
+    end.to_rts()
+    for opcode in Opcode.RDMA_WRITE, Opcode.RDMA_READ, Opcode.RDMA_WRITE, Opcode.RDMA_READ:
+        end.post_send(opcode, sge, remote_addr=sge["addr"] + 8, rkey=old.rkey)
+        complete(end)
+    assert MEMORY[8:16] == MEMORY[:8]
+
+
 class CmEnd:
     def __init__(self, client):
         self.client = client
@@ -160,4 +182,4 @@ def connections(connect):
     user.call()  # left unfetched
 
 
-SCENARIOS = [traffic, rings_and_sharing, connections]
+SCENARIOS = [traffic, rings_and_sharing, by_address, connections]

@@ -11,7 +11,7 @@ import pytest
 
 from harness import Daemon, wait_until
 from harness.clients import tenant_section, tenant_socket
-from harness.rpc import Connection
+from harness.rpc import Connection, EventSocket
 from harness.verbs import (PAGE, Access, Endpoint, Opcode, QpMask, QpState, QpType, SendFlag,
                            WcStatus)
 
@@ -148,6 +148,26 @@ def test_a_receive_is_flushed_only_after_the_access(slow, quick):
     slow.release()
     assert [slow.completion().status for _ in range(2)] == [WcStatus.LOC_PROT_ERR,
                                                             WcStatus.WR_FLUSH_ERR]
+
+
+def test_the_last_wqe_event_follows_the_flush(hosts, slow, quick):
+    events = EventSocket()
+    client = slow.connection
+    slow.context = client.open_device(name="soft0", fd=events).handle
+    slow.pd = client.alloc_pd(handle=slow.context).handle
+    slow.mr = client.reg_range(pd=slow.pd, address=slow.address, iova=slow.address, length=PAGE,
+                               access=Access.ALL)
+    srq = client.create_srq(pd=slow.pd, attr={"max_wr": 1, "max_sge": 1}).handle
+    slow.qp = slow.create_qp(srq=srq)
+    quick.connect(slow)
+    client.post_recv(queue=srq, requests=[{"sg_list": [slow.sge(0, 8)]}])
+    quick.post_send(Opcode.SEND, quick.sge(0, 8))
+    slow.await_fault()
+    slow.post_send(Opcode.SEND, slow.sge(PAGE, 8))  # outside its region
+    assert not is_answered(events)
+    slow.release()
+    assert events.receive().async_event.event_type == 16  # IBV_EVENT_QP_LAST_WQE_REACHED
+    assert len(client.poll_cq(cq=slow.cq, count=4).completions) == 2
 
 
 def test_a_datagram_waits_for_its_receiver_alone(slow, quick):

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <verbsd_options.h>
+#include <verbsd_private.h>
 
 #define STALL_MS 3000
 
@@ -33,16 +34,11 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, leave_to_parent);
 }
 
-/*
- * A card would carry out the last posted work before the process is gone. The daemon does so before
- * it answers any request.
- */
+/* A card would carry out the last posted work before the process and its memory are gone. */
 __attribute__((destructor)) static void finish_posted_work(void)
 {
-    if (!current || !current->has_ranges)
-        return;
-    verbsd_set_timeout(current->verbsd, STALL_MS);
-    verbsd_list_devices(current->verbsd, NULL, 0, 0);
+    if (current && current->has_ranges)
+        verbsd_finish_posted(current->verbsd, STALL_MS);
 }
 
 static void report_stall(const char *sentence, void *unused)

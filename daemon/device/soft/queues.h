@@ -88,6 +88,7 @@ struct soft_qp {
     struct fifo receives;
     struct soft_srq *claimed_from;
     struct list claimant_link;
+    struct copy_barrier last_wqe; /* its event follows the fenced completions */
 
     struct ibv_qp_attr attr;
     struct list holds;

@@ -43,6 +43,7 @@ static void reset(struct soft_qp *qp)
 {
     abandon_transfer(qp);
     soft_make_idle(qp);
+    list_remove(&qp->last_wqe.link);
     soft_flush_claim(qp);
     fifo_clear(&qp->sends, &qp->device->pool);
     fifo_clear(&qp->receives, &qp->device->pool);
@@ -50,6 +51,22 @@ static void reset(struct soft_qp *qp)
     qp->established = qp->starved = qp->route_arrives = false;
     qp->epoch = ++qp->device->latest_epoch;
     qp->attr = (struct ibv_qp_attr){.cap = qp->attr.cap};
+}
+
+static void raise_last_wqe(struct copy_barrier *barrier)
+{
+    soft_raise_qp_event(container_of(barrier, struct soft_qp, last_wqe),
+                        IBV_EVENT_QP_LAST_WQE_REACHED, NULL);
+}
+
+static void announce_last_wqe(struct soft_qp *qp)
+{
+    const struct soft_context *context = container_of(qp->pd->context, struct soft_context, base);
+
+    qp->last_wqe.passed = raise_last_wqe;
+    if (!context->fence ||
+        !copy_barrier_start(&qp->last_wqe, context->base.copier->queue, context->fence))
+        raise_last_wqe(&qp->last_wqe);
 }
 
 void soft_enter_state(struct soft_qp *qp, enum ibv_qp_state state)
@@ -82,7 +99,7 @@ void soft_enter_state(struct soft_qp *qp, enum ibv_qp_state state)
         abandon_transfer(qp);
         soft_flush_claim(qp);
         if (qp->srq)
-            soft_raise_qp_event(qp, IBV_EVENT_QP_LAST_WQE_REACHED, NULL);
+            announce_last_wqe(qp);
         break;
     default:
         break;

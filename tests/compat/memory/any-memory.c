@@ -349,12 +349,12 @@ static void a_process_that_is_not_dumpable_moves_its_pages(void **state)
 }
 
 /* The bytes are read from this process's memory, so they must go before it does. */
-static void a_write_that_is_posted_just_before_exit_arrives(void **state)
+static void writes_that_are_posted_just_before_exit_arrive(void **state)
 {
     char *shared = map(PAGE, MAP_SHARED, -1);
 
     fflush(NULL);
-    for (int round = 1; round <= 20; round++) {
+    for (int round = 1; round <= 10; round++) {
         pid_t child = fork();
 
         if (child == 0) {
@@ -363,15 +363,55 @@ static void a_write_that_is_posted_just_before_exit_arrives(void **state)
 
             loopback_open(&pair);
             request = loopback_write(&pair, &source, 0);
-            request.wr.rdma.remote_addr = (uintptr_t)shared;
-            request.wr.rdma.rkey = register_memory(shared, 1, WRITABLE)->rkey;
+            request.wr.rdma.rkey = register_memory(shared, PAGE, WRITABLE)->rkey;
             pair.memory[0] = (char)round;
             usleep(1000); /* for the daemon to fall asleep */
-            exit(ibv_post_send(pair.sender, &request, &bad));
+            for (int i = 0; i < LOOPBACK_DEPTH; i++) {
+                request.wr.rdma.remote_addr = (uintptr_t)shared + i;
+                ibv_post_send(pair.sender, &request, &bad);
+            }
+            exit(0);
         }
         assert_int_equal(waitpid(child, NULL, 0), child);
-        assert_int_equal(*shared, round);
+        assert_int_equal(count_of((char)round, shared, PAGE), LOOPBACK_DEPTH);
     }
+}
+
+static void exit_on_signal(int number)
+{
+    exit(0); /* NOLINT(bugprone-signal-handler): programs do this */
+}
+
+static void a_signal_handler_can_exit_during_a_request(void **state)
+{
+    fflush(NULL);
+    for (int round = 1; round <= 20; round++) {
+        pid_t child = fork();
+        int status;
+
+        if (child == 0) {
+            struct ibv_port_attr port;
+
+            loopback_open(&pair);
+            signal(SIGALRM, exit_on_signal);
+            ualarm(500 + 37 * round, 0);
+            for (;;)
+                ibv_query_port(pair.context, 1, &port);
+        }
+        assert_int_equal(waitpid(child, &status, 0), child);
+        assert_int_equal(status, 0);
+    }
+}
+
+/* Only a private daemon can tell. */
+static void private_on_demand_region_heeds_protection(void **state)
+{
+    static const char constant[] = "constant";
+    struct ibv_mr *mr = register_memory(NULL, SIZE_MAX, WRITABLE | IBV_ACCESS_ON_DEMAND);
+
+    assert_int_equal(copy(mr, (char *)constant, pair.mr, pair.memory, 1), IBV_WC_REM_ACCESS_ERR);
+    assert_int_equal(*(const volatile char *)constant, 'c');
+    assert_int_equal(ibv_dereg_mr(mr), 0);
 }
 
 /* Arguments: a pattern of the tests to run, and one of those to leave out. */
@@ -395,7 +435,9 @@ int main(int argc, char **argv)
         CASE(an_empty_region_grants_nothing),
         CASE(registering_again_keeps_the_keys),
         CASE(a_process_that_is_not_dumpable_moves_its_pages),
-        CASE(a_write_that_is_posted_just_before_exit_arrives),
+        CASE(writes_that_are_posted_just_before_exit_arrive),
+        CASE(a_signal_handler_can_exit_during_a_request),
+        CASE(private_on_demand_region_heeds_protection),
     };
 
     if (argc > 1)

@@ -19,7 +19,8 @@ def test_as_an_ordinary_user(cmocka):
 @pytest.mark.parametrize("variant", ["asan", "tsan"])
 def test_with_a_daemon_that_copies_on_workers(cmocka, variant):
     with Daemon(variant=variant) as daemon:
-        cmocka([*verbsctl_run(), build_path(PROGRAM, "release")], env=daemon.env)
+        cmocka([*verbsctl_run(), build_path(PROGRAM, "release"), "*", "private_*"],
+               env=daemon.env)
 
 
 def test_the_cases_of_moved_pages_pass_too(cmocka):
@@ -61,13 +62,13 @@ def test_files_in_memory(cmocka, huge_pages, daemon, name):
 
 @pytest.mark.vm
 def test_on_an_older_kernel_with_yama(cmocka):
-    """There mappings are listed only as text, and a daemon may not trace its user's processes."""
+    """There mappings are listed only as text, and a daemon needs leave to trace a process."""
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     before = scope.read_text()
     scope.write_text("1")
     try:
         with OrdinaryUser() as user:
-            cmocka([*user.prefix, user.verbsctl, "run", "--private", "--", user.copy(PROGRAM),
-                    "*", "a_write_that_*"], env=user.env, cwd=user.folder)
+            cmocka([*user.prefix, user.verbsctl, "run", "--private", "--", user.copy(PROGRAM)],
+                   env=user.env, cwd=user.folder)
     finally:
         scope.write_text(before)
