@@ -35,19 +35,20 @@ CASE(a_bad_lkey)
 CASE(the_responder_acts_before_a_bad_lkey_shows)
 {
     const uint64_t before = 5, after = 6;
+    const enum ibv_wc_status status = on_this_device(BOTH_KEYS_BAD);
     struct ibv_sge sge = sge_of(near, 0, 8);
 
     sge.lkey ^= 1;
     store(far, 0, &before, sizeof(before));
     fail_locally(sge, WR(ATOMIC_FETCH_AND_ADD, AT(far, 0), .compare_add = 1), IBV_WC_LOC_PROT_ERR);
-    HOLDS(far, 0, &after, sizeof(after));
+    HOLDS(far, 0, status == IBV_WC_REM_ACCESS_ERR ? &after : &before, sizeof(after));
     for (int atomic = 0; atomic < 2; atomic++) {
         struct verbsd_send_wr request =
             WR(RDMA_READ, KEYED(far, 0, far->mr.rkey ^ 1), .sg_list = &sge, .num_sge = 1);
 
         request.opcode = atomic ? IBV_WR_ATOMIC_CMP_AND_SWP : IBV_WR_RDMA_READ;
         connect_new(IBV_QPT_RC);
-        COMPLETES(near, post_as_is(near, request), IBV_WC_REM_ACCESS_ERR);
+        COMPLETES(near, post_as_is(near, request), status);
     }
 }
 

@@ -2,7 +2,6 @@
 #include "proto/macros.h"
 #include "tests/compat/cases.h"
 
-#include <fcntl.h>
 #include <linux/io_uring.h>
 #include <pthread.h>
 #include <signal.h>
@@ -100,7 +99,7 @@ static void fill_file(int file)
 static void shared_files_show_the_write(void **state)
 {
     fill_file(memfd_create("pool", 0));
-    fill_file(open(getenv("TMPDIR") ?: "/tmp", O_TMPFILE | O_RDWR, 0600));
+    fill_file(fileno(tmpfile()));
 }
 
 static void system_v_segment(void **state)

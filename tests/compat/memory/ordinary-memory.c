@@ -269,7 +269,11 @@ static void bad_and_shared_memory_is_refused(void **state)
     assert_refused(NULL, 0, EFAULT);
     mprotect(bytes, PAGE, PROT_READ);
     assert_refused(bytes, ACCESS, EFAULT);
-    assert_refused(shared, ACCESS, EOPNOTSUPP);
+    /* Root can get at the file behind it, and a host device pins that. */
+    if (getenv("VERBSD_TEST_DEVICE") && geteuid() == 0)
+        exchange_inside(shared, PAGE);
+    else
+        assert_refused(shared, ACCESS, EOPNOTSUPP);
     munmap(bytes, PAGE);
     munmap(shared, PAGE);
 }
