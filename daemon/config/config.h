@@ -48,6 +48,14 @@ int config_parse(const char *name, const char *text, size_t length, struct confi
 void config_free(struct config *config);
 /* Every effective setting, as a file that loads to the same settings. */
 void config_print(const struct config *config, FILE *stream);
+/*
+ * Visits each setting that loaded but may not mean what its author meant. A warning is one line
+ * that begins with the file and the line number, and lasts for the visit. Neither blocks nor
+ * allocates.
+ */
+void config_visit_warnings(const struct config *config,
+                           bool (*device_exists)(const char *name, void *data),
+                           void (*visit)(const char *warning, void *data), void *data);
 
 /* None of the calls below blocks or allocates. */
 

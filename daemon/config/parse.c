@@ -1,29 +1,20 @@
-/* Reads the file. inih does the syntax, on lines that are first tidied of what editors add. */
+/* Reads the file, a line at a time, each first tidied of what editors add. */
+#include "daemon/base/text.h"
 #include "daemon/config/settings.h"
+#include "daemon/config/value.h"
 #include "proto/macros.h"
 
-#include <ini.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Both are below inih's buffers, which cut longer text short without a word. */
 #define LINE_MAX_BYTES 190
-#define HEADER_MAX_BYTES 50
 
 struct parser {
     const char *cursor;
     const char *end;
     unsigned line;
-    /* inih reports a section only with a key, so each header is followed by a made-up one. */
-    enum {
-        AT_LINE,
-        AT_HEADER,
-        AT_MADE_UP_KEY
-    } position;
-    bool awaits_key; /* inih was given a line and has not passed it on */
     struct config *config;
     struct section *section;
-    int result;
     struct error cause;
 };
 
@@ -83,101 +74,73 @@ static int tidy_line(struct parser *parser, char line[LINE_MAX_BYTES + 1])
     return length;
 }
 
-static int check_line(struct parser *parser, const char *line, int length)
+static int parse_header(struct parser *parser, char *header)
 {
-    /* inih would take it for a comment, even between quotes. */
-    if (strstr(line, " ;"))
-        return refuse(&parser->cause, EINVAL, "a value cannot contain ' ;'");
-    if (line[0] != '[')
-        return 0;
-    if (strchr(line, ']') != &line[length - 1])
+    char *closing = strchr(header, ']');
+
+    if (!closing || closing[1] != '\0')
         return refuse(&parser->cause, EINVAL, "expected [SECTION] alone on the line");
-    if (length > HEADER_MAX_BYTES)
-        return refuse(&parser->cause, EINVAL, "a section's header has at most %d bytes",
-                      HEADER_MAX_BYTES);
-    parser->position = AT_HEADER;
-    return 0;
+    *closing = '\0';
+    return section_open(parser->config, header, parser->line, &parser->section, &parser->cause);
 }
 
-static char *read_line(char *buffer, int size, void *context)
+static int parse_assignment(struct parser *parser, char *value)
 {
-    struct parser *parser = context;
-    char line[LINE_MAX_BYTES + 1];
-    int length = 0;
+    char *key = value_trim(strsep(&value, "=:"));
 
-    if (parser->position == AT_HEADER) {
-        parser->position = AT_MADE_UP_KEY;
-        snprintf(buffer, size, "made = up\n");
-        return buffer;
-    }
-    parser->position = AT_LINE;
-    if (parser->awaits_key)
-        parser->result = refuse(&parser->cause, EINVAL, "expected KEY = VALUE or [SECTION]");
-    while (parser->result == 0 && length == 0 && parser->cursor < parser->end) {
+    if (!value)
+        return refuse(&parser->cause, EINVAL, "expected KEY = VALUE or [SECTION]");
+    if (!parser->section)
+        return refuse(&parser->cause, EINVAL, "%s comes before any [SECTION]", key);
+    return section_set(parser->section, key, value_trim(value), parser->line, &parser->cause);
+}
+
+static int parse_lines(struct parser *parser)
+{
+    while (parser->cursor < parser->end) {
+        char line[LINE_MAX_BYTES + 1];
+        int result;
+
         parser->line++;
-        length = tidy_line(parser, line);
+        result = tidy_line(parser, line);
+        if (result > 0)
+            result = *line == '[' ? parse_header(parser, line + 1) : parse_assignment(parser, line);
+        if (result < 0)
+            return result;
     }
-    if (length != 0)
-        parser->result = length < 0 ? length : check_line(parser, line, length);
-    if (length == 0 || parser->result < 0)
-        return NULL;
-    parser->awaits_key = true;
-    snprintf(buffer, size, "%s\n", line);
-    return buffer;
+    parser->line = 0;
+    return sections_finish(parser->config, &parser->cause);
 }
 
-static int on_key(void *context, const char *header, const char *key, const char *value)
+static void report(const struct parser *parser, const char *name, struct error *error)
 {
-    struct parser *parser = context;
-    bool is_header = parser->position == AT_MADE_UP_KEY;
-    char name[LINE_MAX_BYTES + 1], text[LINE_MAX_BYTES + 1];
+    char cause[ERROR_TEXT_SIZE];
 
-    parser->awaits_key = false;
-    snprintf(name, sizeof(name), "%s", is_header ? header : key);
-    snprintf(text, sizeof(text), "%s", value ? value : "");
-    if (is_header)
-        parser->result = section_open(parser->config, name, &parser->section, &parser->cause);
-    else if (parser->section)
-        parser->result = section_set(parser->section, name, text, &parser->cause);
-    else
-        parser->result = refuse(&parser->cause, EINVAL, "%s comes before any [SECTION]", name);
-    return parser->result == 0;
-}
-
-static int report(struct parser *parser, const char *name, struct error *error)
-{
     /* The cause quotes the file, and goes to terminals and logs. */
-    for (char *character = parser->cause.text; *character; character++)
-        if ((unsigned char)*character > '~')
-            *character = '?';
+    text_escape(cause, sizeof(cause), parser->cause.text, strlen(parser->cause.text));
     if (parser->line > 0)
-        error_format(error, "%s:%u: %s", name, parser->line, parser->cause.text);
+        error_format(error, "%s:%u: %s", name, parser->line, cause);
     else
-        error_format(error, "%s: %s", name, parser->cause.text);
-    return parser->result;
+        error_format(error, "%s: %s", name, cause);
 }
 
 int config_parse(const char *name, const char *text, size_t length, struct config **config,
                  struct error *error)
 {
     struct parser parser = {.cursor = text, .end = text + length};
+    int result;
 
     if (length > CONFIG_MAX_BYTES)
         return refuse(error, EFBIG, "%s: the file is larger than %d bytes", name, CONFIG_MAX_BYTES);
     parser.config = calloc(1, sizeof(*parser.config));
     if (!parser.config)
         return refuse_no_memory(error);
-
-    /* Every other failure has passed through read_line() or on_key(). */
-    if (ini_parse_stream(read_line, &parser, on_key, &parser) < 0)
-        parser.result = refuse_no_memory(&parser.cause);
-    if (parser.result == 0) {
-        parser.line = 0;
-        parser.result = sections_finish(parser.config, &parser.cause);
-    }
-    if (parser.result < 0) {
+    parser.config->file_name = strdup(name);
+    result = parser.config->file_name ? parse_lines(&parser) : refuse_no_memory(&parser.cause);
+    if (result < 0) {
         config_free(parser.config);
-        return report(&parser, name, error);
+        report(&parser, name, error);
+        return result;
     }
     *config = parser.config;
     return 0;
@@ -224,5 +187,6 @@ void config_free(struct config *config)
             section_free(config->of[kind].at[i]);
         free(config->of[kind].at);
     }
+    free(config->file_name);
     free(config);
 }

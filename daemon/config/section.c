@@ -1,6 +1,7 @@
 /* Builds sections from headers and assignments. */
 #include "daemon/config/settings.h"
 #include "daemon/config/value.h"
+#include "proto/macros.h"
 
 #include <ctype.h>
 #include <limits.h>
@@ -11,16 +12,24 @@
 
 struct nearest {
     const char *typed;
-    const char *known;
+    const char *known; /* NULL if none resembles it */
     unsigned distance;
 };
+
+/* Whether `typed` is near enough for a slip, or is `known` cut short or inside a longer name. */
+static bool resembles(const char *typed, const char *known, unsigned distance)
+{
+    return distance <= MAX(strlen(known), 3) / 3 || strstr(typed, known) ||
+           (strlen(typed) >= 3 && strstr(known, typed));
+}
 
 /* Returns whether `known` is exactly what was typed. */
 static bool consider(struct nearest *nearest, const char *known)
 {
     unsigned distance = value_distance(nearest->typed, known);
 
-    if (!nearest->known || distance < nearest->distance) {
+    if (resembles(nearest->typed, known, distance) &&
+        (!nearest->known || distance < nearest->distance)) {
         nearest->known = known;
         nearest->distance = distance;
     }
@@ -55,8 +64,11 @@ static int find_or_add(struct config *config, enum section_kind kind, struct ite
     for (size_t i = 0; i < sections->count; i++) {
         *section = sections->at[i];
         if (has_id ? (*section)->name.first == name.first
-                   : strcmp((*section)->name.text, name.text) == 0)
+                   : strcmp((*section)->name.text, name.text) == 0) {
+            if (name.line)
+                (*section)->repeated_line = name.line;
             return 0;
+        }
     }
     if (sections->count == CONFIG_MAX_SECTIONS)
         return refuse(error, E2BIG, "there are more than %d [%s] sections", CONFIG_MAX_SECTIONS,
@@ -75,7 +87,8 @@ static int find_or_add(struct config *config, enum section_kind kind, struct ite
     return name.text ? 0 : refuse_no_memory(error);
 }
 
-int section_open(struct config *config, char *header, struct section **section, struct error *error)
+int section_open(struct config *config, char *header, unsigned line, struct section **section,
+                 struct error *error)
 {
     char *rest = value_unquote(header);
     char *word = strsep(&rest, " :");
@@ -87,6 +100,8 @@ int section_open(struct config *config, char *header, struct section **section, 
     normalise(word);
     while (kind < SECTION_KIND_COUNT && !consider(&nearest, section_types[kind].name))
         kind++;
+    if (kind == SECTION_KIND_COUNT && !nearest.known)
+        return refuse(error, EINVAL, "unknown section [%s]; see verbsd.conf(5)", word);
     if (kind == SECTION_KIND_COUNT)
         return refuse(error, EINVAL, "unknown section [%s]; did you mean [%s]?", word,
                       nearest.known);
@@ -96,10 +111,12 @@ int section_open(struct config *config, char *header, struct section **section, 
         return refuse(error, EINVAL, "[%s] needs a name, as in [%s NAME]", word, word);
     if (*name.text)
         result = section_types[kind].parse_name(name.text, &name, error);
+    name.line = line;
     return result < 0 ? result : find_or_add(config, kind, name, section, error);
 }
 
-static int add_item(struct section *section, enum key key, char *word, struct error *error)
+static int add_item(struct section *section, enum key key, char *word, unsigned line,
+                    struct error *error)
 {
     struct items *items = &section->values[key];
     struct item item, *grown;
@@ -114,6 +131,7 @@ static int add_item(struct section *section, enum key key, char *word, struct er
     if (!grown)
         return refuse_no_memory(error);
     items->at = grown;
+    item.line = line;
     item.text = strdup(item.text);
     if (!item.text)
         return refuse_no_memory(error);
@@ -121,21 +139,24 @@ static int add_item(struct section *section, enum key key, char *word, struct er
     return 0;
 }
 
-static int add_items(struct section *section, enum key key, char *list, struct error *error)
+static int add_items(struct section *section, enum key key, char *list, unsigned line,
+                     struct error *error)
 {
-    size_t before = section->values[key].count;
+    struct items *items = &section->values[key];
+    size_t before = items->count;
     char *word;
     int result;
 
     while ((result = value_next_word(&list, &word, error)) > 0) {
-        /* Quotes may also stand around the whole list, or part of it. */
-        do
-            result = add_item(section, key, value_unquote(strsep(&word, ",")), error);
-        while (result == 0 && word);
-        if (result < 0)
-            return result;
+        /* A word may hold several items, with commas between them. */
+        for (bool is_adjoined = false; word; is_adjoined = true) {
+            result = add_item(section, key, value_unquote(strsep(&word, ",")), line, error);
+            if (result < 0)
+                return result;
+            items->at[items->count - 1].is_adjoined = is_adjoined;
+        }
     }
-    if (result == 0 && section->values[key].count == before)
+    if (result == 0 && items->count == before)
         return refuse(error, EINVAL, "%s has no value", key_types[key].name);
     return result;
 }
@@ -145,31 +166,52 @@ static int refuse_repeat(const char *key, struct error *error)
     return refuse(error, EINVAL, "%s is already set in this section; keep one of the lines", key);
 }
 
-static int set_limit(struct section *section, enum resource resource, char *value,
+static int set_limit(struct section *section, enum resource resource, char *value, unsigned line,
                      struct error *error)
 {
     if (section->sets_limit[resource])
         return refuse_repeat(resource_name(resource), error);
     section->sets_limit[resource] = true;
+    section->limit_lines[resource] = line;
     /* No number contains these, so the comment needs no space before it. */
     value[strcspn(value, "#;")] = '\0';
     return value_parse_limit(value_unquote(value), resource_is_bytes(resource),
                              &section->limits.of[resource], error);
 }
 
-static int set_key(struct section *section, enum key key, char *value, struct error *error)
+static int set_key(struct section *section, enum key key, char *value, unsigned line,
+                   struct error *error)
 {
     if (key_types[key].is_list)
-        return add_items(section, key, value, error);
+        return add_items(section, key, value, line, error);
     if (section->values[key].count > 0)
         return refuse_repeat(key_types[key].name, error);
-    return add_item(section, key, value_unquote(value), error);
+    return add_item(section, key, value_unquote(value), line, error);
+}
+
+/* The limit that `typed` names in the words of ibv_devinfo, ulimit or cgroups, or NULL. */
+static const char *limit_meant_by(const char *typed)
+{
+    if (!strncmp(typed, "max_", strlen("max_")))
+        typed += strlen("max_");
+    if (!strncmp(typed, "mem", strlen("mem")) || !strcmp(typed, "mr_size"))
+        return resource_name(RESOURCE_REGISTERED_BYTES);
+    if (!strcmp(typed, "nofile") || !strcmp(typed, "files") || !strcmp(typed, "fds"))
+        return resource_name(RESOURCE_DESCRIPTORS);
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++) {
+        const char *name = resource_name(resource);
+
+        if (strlen(name) == strlen(typed) + 1 && !strncmp(name, typed, strlen(typed)))
+            return name;
+    }
+    return NULL;
 }
 
 /* Says where a key belongs, if it is right for another section. */
 static int refuse_key(enum section_kind kind, const struct nearest *nearest, struct error *error)
 {
     const char *here = section_types[kind].name;
+    const char *meant = section_types[kind].has_limits ? limit_meant_by(nearest->typed) : NULL;
     const char *home = NULL;
 
     for (enum key key = 0; key < KEY_COUNT; key++)
@@ -180,11 +222,14 @@ static int refuse_key(enum section_kind kind, const struct nearest *nearest, str
             home = section_types[SECTION_QUOTA].name;
     if (home)
         return refuse(error, EINVAL, "%s belongs in [%s], not in [%s]", nearest->typed, home, here);
+    if (!meant && !nearest->known)
+        return refuse(error, EINVAL, "unknown key '%s' in [%s]; see verbsd.conf(5)", nearest->typed,
+                      here);
     return refuse(error, EINVAL, "unknown key '%s' in [%s]; did you mean '%s'?", nearest->typed,
-                  here, nearest->known);
+                  here, meant ?: nearest->known);
 }
 
-int section_set(struct section *section, char *key, char *value, struct error *error)
+int section_set(struct section *section, char *key, char *value, unsigned line, struct error *error)
 {
     char *name = value_unquote(key);
     struct nearest nearest = {.typed = name};
@@ -195,16 +240,16 @@ int section_set(struct section *section, char *key, char *value, struct error *e
     for (enum key known = 0; known < KEY_COUNT; known++)
         if ((key_types[known].sections & (1U << section->kind)) &&
             consider(&nearest, key_types[known].name))
-            return set_key(section, known, value, error);
+            return set_key(section, known, value, line, error);
     for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
         if (section_types[section->kind].has_limits && consider(&nearest, resource_name(resource)))
-            return set_limit(section, resource, value, error);
+            return set_limit(section, resource, value, line, error);
     return refuse_key(section->kind, &nearest, error);
 }
 
 static int set_default(struct section *section, enum key key, char *value, struct error *error)
 {
-    return section->values[key].count > 0 ? 0 : add_item(section, key, value, error);
+    return section->values[key].count > 0 ? 0 : add_item(section, key, value, 0, error);
 }
 
 static void default_limits(struct section *section, const struct limits *defaults)

@@ -44,6 +44,8 @@ struct item {
     char *text; /* as it is printed; owned by the list or section that holds the item */
     uint32_t first;
     uint32_t last;
+    unsigned line;    /* 0 for a default */
+    bool is_adjoined; /* only a comma stands between it and the item before */
 };
 
 struct items {
@@ -57,6 +59,8 @@ struct section {
     struct items values[KEY_COUNT];
     struct limits limits;
     bool sets_limit[RESOURCE_COUNT];
+    unsigned limit_lines[RESOURCE_COUNT]; /* 0 for a default */
+    unsigned repeated_line;               /* of its last header, if it has several */
 };
 
 struct sections {
@@ -65,6 +69,7 @@ struct sections {
 };
 
 struct config {
+    char *file_name;
     struct sections of[SECTION_KIND_COUNT];
 };
 
@@ -92,9 +97,10 @@ extern const struct section_type section_types[SECTION_KIND_COUNT];
 void limits_set_defaults(struct limits *quota, struct limits *ceilings);
 
 /* section.c. `header` is the text between the brackets. Both may change the text they are given. */
-int section_open(struct config *config, char *header, struct section **section,
+int section_open(struct config *config, char *header, unsigned line, struct section **section,
                  struct error *error);
-int section_set(struct section *section, char *key, char *value, struct error *error);
+int section_set(struct section *section, char *key, char *value, unsigned line,
+                struct error *error);
 /* Fills in what the file left out, and checks what no single line shows. */
 int sections_finish(struct config *config, struct error *error);
 void section_free(struct section *section);

@@ -17,7 +17,7 @@ static bool is_quote(char character)
     return character == '"' || character == '\'';
 }
 
-static char *trim(char *text)
+char *value_trim(char *text)
 {
     size_t length;
 
@@ -31,12 +31,12 @@ char *value_unquote(char *text)
 {
     char *closing;
 
-    text = trim(text);
+    text = value_trim(text);
     closing = is_quote(*text) ? strchr(text + 1, *text) : NULL;
     if (!closing || closing[1] != '\0')
         return text;
     *closing = '\0';
-    return trim(text + 1);
+    return value_trim(text + 1);
 }
 
 int value_next_word(char **cursor, char **word, struct error *error)
@@ -46,6 +46,8 @@ int value_next_word(char **cursor, char **word, struct error *error)
 
     if (*start == '\0')
         return 0;
+    while (*end == ',' && isdigit((unsigned char)end[1]))
+        end += 1 + strcspn(end + 1, ", ");
     if (is_quote(*start)) {
         end = strchr(start + 1, *start);
         if (!end)

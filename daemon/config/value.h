@@ -7,9 +7,14 @@
 #include <stdint.h>
 #include <stdio.h>
 
+/* Cuts the outer spaces off `text`, in place. */
+char *value_trim(char *text);
 /* Cuts spaces, and then one pair of quotes around the whole, off `text`, in place. */
 char *value_unquote(char *text);
-/* Cuts the next word, which may be quoted, out of a list. Returns 1, or 0 at its end. */
+/*
+ * Cuts the next word, which may be quoted, out of a list. Returns 1, or 0 at its end. A comma that
+ * is quoted, or is followed by a digit, stays in the word.
+ */
 int value_next_word(char **cursor, char **word, struct error *error);
 /* Reads decimal digits, or hexadecimal ones after 0x, and moves past them. */
 bool value_scan_number(const char **cursor, uint64_t *number);

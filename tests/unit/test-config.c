@@ -111,7 +111,17 @@ static void errors_name_the_line_and_the_cause(void **state)
         {"[quota x]", "file:1: [quota] takes no name"},
         {"[tenant]", "file:1: [tenant] needs a name"},
         {"[tenant ../a]", "file:1: '../a' is not a name"},
-        {"[device aaaaaaaaaabbbbbbbbbbccccccccccddddddddddee]", "file:1: a section's header has"},
+        {"[quota]\nmax_qp = 1", "file:2: unknown key 'max_qp' in [quota]; did you mean 'qps'?"},
+        {"[quota]\nmax_srq = 1", "file:2: unknown key 'max_srq' in [quota]; did you mean 'srqs'?"},
+        {"[quota]\nmax_cqs = 1", "file:2: unknown key 'max_cqs' in [quota]; did you mean 'cqs'?"},
+        {"[quota]\nmemory = 1G",
+         "file:2: unknown key 'memory' in [quota]; did you mean 'registered_bytes'?"},
+        {"[tenant a]\ngid = 1",
+         "file:2: unknown key 'gid' in [tenant]; did you mean 'gid_indexes'?"},
+        {"[quota]\ncpus = 1", "file:2: unknown key 'cpus' in [quota]; see verbsd.conf(5)"},
+        {"[global]", "file:1: unknown section [global]; see verbsd.conf(5)"},
+        {"[user j\u00fcrgen]", "file:1: there is no user 'j\\xc3\\xbcrgen'"},
+        {"[user j\xfcrgen]", "file:1: there is no user 'j\\xfcrgen'"},
         {"[quota]\nqps =", "file:2: qps has no value"},
         {"[tenant a]\nusers = ,", "file:2: users has no value"},
         {"[tenant a]\nusers = \"\"", "file:2: there is no user ''"},
@@ -135,12 +145,106 @@ static void errors_name_the_line_and_the_cause(void **state)
         {"[tenant a]\nsocket = a.sock", "file:2: 'a.sock' is not the absolute path"},
         {"[tenant a]\nsocket = /s\n[tenant b]\nsocket = /s", "file: tenants a and b have the same"},
         {"[quota]\nqps = \x1b[2J", "file:2: the line has control character 0x1b"},
-        {"[quota]\nqps = \xc2\x9b", "file:2: '?\?' is not a count"},
+        {"[quota]\nqps = \xc2\x9b", "file:2: '\\xc2\\x9b' is not a count"},
     };
 
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
         assert_refused(cases[i][0], strlen(cases[i][0]), cases[i][1]);
     assert_refused("\xff\xfe[\0q\0", 6, "file:1: this is not plain text; save it as UTF-8");
+}
+
+static bool is_known_device(const char *name, void *stream)
+{
+    return !strcmp(name, "soft0") || !strcmp(name, "mlx5_0");
+}
+
+static void print_warning(const char *warning, void *stream)
+{
+    fprintf(stream, "%s\n", warning);
+}
+
+static char *warnings_of(const char *text)
+{
+    struct config *config = parse(text);
+    char *warnings;
+    size_t length;
+    FILE *stream = open_memstream(&warnings, &length);
+
+    config_visit_warnings(config, is_known_device, print_warning, stream);
+    fclose(stream);
+    config_free(config);
+    return warnings;
+}
+
+static void likely_mistakes_draw_one_warning(void **state)
+{
+    static const char *const cases[][2] = {
+        {"\n[device Soft0]\nusers = 7", "file:2: there is no device 'Soft0', so this section"},
+        {"[tenant a]\ndevices = soft0\ndevices = mlx5_O", "file:3: there is no device 'mlx5_O'"},
+        {"[tenant a]\ndevices = all", "file:2: 'all' is read as the name of a device"},
+        {"[access]\nusers = 1,001", "file:2: '1' and '001' are read as two items"},
+        {"[access]\ngroups = 7, \"1,500\"", "file:2: '1' and '500' are read as two items"},
+        {"[tenant a]\nports = 20,000-20,999", "file:2: '20' and '000-20' are read as two"},
+        {"[tenant a]\nports = 20\u00a0000", "file:2: '20' and '000' are read as two items"},
+        {"[tenant a]\nports = 1-65,535", "file:2: '1-65' and '535' are read as two items"},
+        {"[tenant a]\npkeys = 8001", "file:2: '8001' is read as decimal, which gives P_Key 0x1f41"},
+        {"[tenant a]\npkeys = 0x1-8001", "file:2: '0x1-8001' is read as decimal"},
+        {"[user 7]\nqps = 11\n[ceilings]\nqps = 10", "file:2: qps is 11, above its ceiling of 10"},
+        {"[tenant a]\nregistered_bytes = 65G", "file:2: registered_bytes is 69793218560, above"},
+        {"[quota]\nregistered_bytes = 16", "file:2: registered_bytes is only 16 bytes"},
+        {"[quota]\n[daemon]\n[Quota]", "file:3: [quota] was already given at line 1"},
+        {"[user root]\n[user 0]", "file:2: [user root] was already given at line 1"},
+    };
+
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        char *warnings = warnings_of(cases[i][0]);
+
+        if (strncmp(warnings, cases[i][1], strlen(cases[i][1])) != 0)
+            fail_msg("\"%s\" does not start with \"%s\"", warnings, cases[i][1]);
+        assert_string_equal(strchr(warnings, '\n'), "\n");
+        free(warnings);
+    }
+}
+
+static void plain_settings_draw_no_warning(void **state)
+{
+    char *warnings = warnings_of("[access]\nusers = 1000,1001,500, 501 502\ngroups = root,100\n"
+                                 "[ceilings]\nqps = 10\n[user 7]\nqps = 10\nmrs = unlimited\n"
+                                 "queue_bytes = 0\n[device soft0]\n[tenant a]\ndevices = mlx5_0\n"
+                                 "pkeys = 0x8001-0x8005, 32769, 1\ntraffic_classes = 96,104\n");
+
+    assert_string_equal(warnings, "");
+    free(warnings);
+}
+
+/* Each file is followed by a part of what version 0.1.0 printed for it. */
+static void released_files_keep_their_meaning(void **state)
+{
+    static const char *const cases[][2] = {
+        {"[device Soft0]\nusers = 7", "[device Soft0]\nusers = 7\n"},
+        {"[tenant a]\ndevices = all,mlx5_O", "devices = all, mlx5_O\n"},
+        {"[access]\nusers = 1,001", "users = 1, 001\n"},
+        {"[access]\nusers = ,1,,2,'3',4,\"5,6\"7,", "users = 1, 2, 3, 4, 5, 6, 7\n"},
+        {"[tenant a]\nports = 20,000-20,999", "ports = 20, 000-20, 999\n"},
+        {"[user 7]\nqps = 99999999", "[user 7]\nqps = 99999999\n"},
+        {"[user root]\nqps = 1\n[user 0]\nmrs = 2", "[user root]\nmrs = 2\nqps = 1\n"},
+        {"[ \"tenant:a\" ]\n'socket':/a=b:c", "[tenant a]\nsocket = /a=b:c\n"},
+        {"[tenant a]\naddresses=::1,2001:db8::1", "addresses = ::1, 2001:db8::1\n"},
+        {"[tenant a]\nsocket = /a;b ;c\n  qps = 1", "socket = \"/a;b\"\nqps = 1\n"},
+    };
+    struct config *config = parse("[access]\nusers = 1,001\n[tenant a]\npkeys = 8001");
+
+    assert_true(config_admits(config, WHO(.uid = 1), DAEMON_UID));
+    assert_false(config_admits(config, WHO(.uid = 1001), DAEMON_UID));
+    assert_true(config_allows(config, WHO(.tenant = "a"), FABRIC_PKEY, 8001));
+    config_free(config);
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        char *printed = print(parse(cases[i][0]));
+
+        if (!strstr(printed, cases[i][1]))
+            fail_msg("\"%s\" is not in \"%s\"", cases[i][1], printed);
+        free(printed);
+    }
 }
 
 static void long_lines_are_refused_but_long_comments_are_not(void **state)
@@ -287,6 +391,9 @@ int main(void)
         cmocka_unit_test(defaults_leave_room_for_several_users),
         cmocka_unit_test(files_as_people_save_them),
         cmocka_unit_test(errors_name_the_line_and_the_cause),
+        cmocka_unit_test(likely_mistakes_draw_one_warning),
+        cmocka_unit_test(plain_settings_draw_no_warning),
+        cmocka_unit_test(released_files_keep_their_meaning),
         cmocka_unit_test(long_lines_are_refused_but_long_comments_are_not),
         cmocka_unit_test(unreadable_files_are_named),
         cmocka_unit_test(by_default_only_root_and_the_daemons_user_connect),
