@@ -1,5 +1,6 @@
 cmocka = dependency('cmocka')
 
+subdir('double')
 subdir('unit')
 subdir('conformance')
 subdir('compat')

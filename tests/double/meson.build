@@ -1,0 +1,10 @@
+# A program that is linked with this gets a simulated card in place of libibverbs. See card.h.
+verbs_double = declare_dependency(
+  link_whole: static_library(
+    'verbs_double',
+    files('control.c', 'cq.c', 'device.c', 'qp.c', 'work.c'),
+    dependencies: [base, ibverbs_headers, threads],
+  ),
+  dependencies: [base, ibverbs_headers, threads],
+)
+executable('verbsd-double', daemon_sources, dependencies: [verbs_double, server])
