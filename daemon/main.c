@@ -7,6 +7,7 @@
 #include "daemon/server/connection.h"
 #include "daemon/server/listener.h"
 #include "daemon/service.h"
+#include "daemon/warnings.h"
 #include "proto/frame.h"
 
 #include <signal.h>
@@ -85,13 +86,19 @@ static int open_sockets(const struct options *options, struct error *error)
     return result;
 }
 
+static int prepare_process(struct error *error)
+{
+    int result = settings_measure_process(error);
+
+    if (result == 0 && !uv_default_loop())
+        return refuse(error, EMFILE, "cannot start the event loop: %m");
+    return result;
+}
+
 static int start(const struct options *options, struct error *error)
 {
     int result;
 
-    /* These change the environment, and so come before the first thread. */
-    ibverbs_prepare();
-    workers_prepare();
     interrupts_prepare();
     tasks_start();
     handle_signals();
@@ -99,10 +106,11 @@ static int start(const struct options *options, struct error *error)
     result = engine_start();
     if (result < 0 || (result = devices_start()) < 0)
         return refuse(error, -result, "cannot start: %s", strerror(-result));
-    result = open_sockets(options, error);
-    if (result == 0 && (result = log_start()) < 0)
+    result = log_start();
+    if (result < 0)
         return refuse(error, -result, "cannot start the log's thread: %s", strerror(-result));
-    return result;
+    warnings_log(settings());
+    return open_sockets(options, error);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -135,16 +143,24 @@ int main(int count, char **arguments)
     int result;
 
     options_parse(count, arguments, &options);
+    /* These change the environment, and so come before the first thread and the first scan. */
+    ibverbs_prepare();
+    workers_prepare();
     if (config_load(options.config_path, &config, &error) < 0) {
         log_write(LOG_ERR, NULL, "%s", error.text);
         return EXIT_FAILURE;
     }
     if (options.check_config) {
+        warnings_log(config);
         config_print(config, stdout);
         config_free(config);
         return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    settings_measure_process();
+    if (prepare_process(&error) < 0) {
+        log_write(LOG_ERR, NULL, "%s", error.text);
+        config_free(config);
+        return EXIT_FAILURE;
+    }
     settings_adopt(config);
     if (options.is_private)
         settings_make_private();

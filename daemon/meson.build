@@ -9,7 +9,7 @@ subdir('verbs')
 subdir('cm')
 subdir('server')
 
-daemon_sources = files('main.c', 'options.c', 'reload.c', 'service.c')
+daemon_sources = files('changes.c', 'main.c', 'options.c', 'reload.c', 'service.c', 'warnings.c')
 verbsd = executable(
   'verbsd',
   daemon_sources,

@@ -17,7 +17,7 @@ static const char help[] =
     "                      " DEFAULT_SOCKET_PATH ")\n"
     "      --config FILE   read this configuration (default: " CONFIG_DEFAULT_PATH ")\n"
     "      --soft MODE     offer the built-in device soft0: auto (if the host has no\n"
-    "                      RDMA device), on, off, or only (and no other device)\n"
+    "                      usable device), on, off, or only (and no other device)\n"
     "      --private       serve only the daemon's own user, which is faster on soft0\n"
     "      --check-config  print the effective settings, or what is wrong, and exit\n"
     "  -h, --help          show this help\n"

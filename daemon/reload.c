@@ -1,49 +1,78 @@
 #include "daemon/reload.h"
 
+#include "daemon/changes.h"
 #include "daemon/core/client.h"
 #include "daemon/core/settings.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/reload_calls.h"
 #include "daemon/service.h"
+#include "daemon/warnings.h"
+
+#include <stdlib.h>
 
 static struct {
     const char *path;
     struct crew crew;
     struct job job;
     struct config *config;
+    char *changes;
     struct error error;
     int result;
     bool running, requested_again, stopped;
 } reload;
 
-/* On a worker, since names may be looked up over the network. */
+/* On a worker, since names may be looked up over the network. Only apply() changes settings(). */
 static void load(struct job *job)
 {
-    reload.config = NULL;
     reload.result = config_load(reload.path, &reload.config, &reload.error);
+    if (reload.result < 0)
+        return;
+    warnings_log(reload.config);
+    reload.changes = changes_describe(settings(), reload.config);
+    if (!reload.changes)
+        reload.result = refuse_no_memory(&reload.error);
 }
 
-static void apply(void)
+static int apply(struct error *error)
 {
+    const struct down_tenant *down;
+
     if (reload.result == 0)
         reload.result = listeners_update(reload.config, &reload.error);
     if (reload.result < 0) {
         log_write(LOG_ERR, NULL, "reload failed, keeping the old settings: %s", reload.error.text);
-        service_reloaded(reload.error.text);
-        return;
+        return refuse(error, -reload.result, "keeping the old settings: %s", reload.error.text);
     }
     settings_adopt(reload.config);
     reload.config = NULL;
     clients_update_quotas();
     log_write(LOG_NOTICE, NULL, "reloaded the configuration");
-    service_reloaded(NULL);
+    changes_log(reload.changes);
+    if (list_is_empty(&down_tenants))
+        return 0;
+    down = list_first(&down_tenants, struct down_tenant, link);
+    return refuse(error, EADDRNOTAVAIL, "the new settings apply, but tenant %s has no socket: %s",
+                  down->name, down->reason.text);
 }
 
 static void on_loaded(struct job *job)
 {
-    if (!reload.stopped)
-        apply();
+    struct error error;
+    int result;
+
+    if (reload.stopped) {
+        reload_calls_begin(); /* No later reload will answer those that wait for one. */
+        result = refuse(&error, ESHUTDOWN, "the daemon is stopping");
+    } else {
+        result = apply(&error);
+        service_reloaded(result < 0 ? error.text : NULL);
+    }
+    reload_calls_answer(result, error.text);
     if (reload.config)
         config_free(reload.config);
+    free(reload.changes);
+    reload.config = NULL;
+    reload.changes = NULL;
     reload.running = false;
     if (reload.requested_again)
         reload_request();
@@ -53,6 +82,7 @@ void reload_prepare(const char *path)
 {
     reload.path = path;
     crew_init(&reload.crew);
+    reload_calls_prepare(reload_request);
 }
 
 void reload_request(void)
@@ -62,6 +92,7 @@ void reload_request(void)
         return;
     reload.running = true;
     service_reloading();
+    reload_calls_begin();
     reload.job = (struct job){.work = load, .done = on_loaded};
     crew_submit(&reload.crew, &reload.job);
 }

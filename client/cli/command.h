@@ -41,8 +41,8 @@ struct command {
     int (*run)(const struct arguments *arguments);
 };
 
-extern const struct command devices_command, kick_command, metrics_command, run_command,
-    selftest_command, status_command, tree_command, watch_command;
+extern const struct command devices_command, kick_command, metrics_command, reload_command,
+    run_command, selftest_command, status_command, tree_command, watch_command;
 
 /* Print "verbsctl: ..." on standard error. They return EXIT_FAILURE and EXIT_USAGE. */
 __attribute__((format(printf, 1, 2))) int fail(const char *format, ...);

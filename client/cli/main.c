@@ -17,8 +17,8 @@
 #define CARRY_ON (-1)
 
 static const struct command *const commands[] = {
-    &devices_command, &tree_command,     &status_command, &watch_command, &metrics_command,
-    &kick_command,    &selftest_command, &run_command,    NULL,
+    &devices_command, &tree_command,   &status_command,   &watch_command, &metrics_command,
+    &kick_command,    &reload_command, &selftest_command, &run_command,   NULL,
 };
 
 static const struct {

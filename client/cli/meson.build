@@ -8,6 +8,7 @@ verbsctl_sources = files(
   'metrics.c',
   'output.c',
   'ports.c',
+  'reload.c',
   'run.c',
   'run_keeper.c',
   'run_paths.c',

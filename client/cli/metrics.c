@@ -74,15 +74,31 @@ static void print_value(const void *message, size_t field)
 }
 
 static void print_device_sample_start(const char *name, const Verbsd__Account *account,
-                                      const Verbsd__DeviceUse *use)
+                                      const char *device)
 {
     printf("verbsd_%s", name);
-    print_label('{', "device", use->device);
+    print_label('{', "device", device);
     print_account_labels(account);
+}
+
+static void print_object_count(const Verbsd__Account *account, const char *device, unsigned kind,
+                               uint64_t count)
+{
+    print_device_sample_start("objects", account, device);
+    print_label(',', "kind", kind_name(kind));
+    print_value(&count, 0);
 }
 
 static void print_object_counts(const Verbsd__Account *account)
 {
+    /* The kinds that are on no device, and the resources that count them. */
+    static const char *const deviceless[KIND_COUNT] = {
+        [KIND_BUFFER] = "buffers", [KIND_CM_CHANNEL] = "cm_channels", [KIND_CM_ID] = "cm_ids"};
+
+    for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++)
+        for (size_t i = 0; deviceless[kind] && i < account->n_usage; i++)
+            if (strcmp(account->usage[i]->name, deviceless[kind]) == 0)
+                print_object_count(account, "", kind, account->usage[i]->used);
     for (size_t i = 0; i < account->n_devices; i++) {
         const Verbsd__DeviceUse *use = account->devices[i];
         uint64_t counts[KIND_COUNT] = {0};
@@ -90,14 +106,10 @@ static void print_object_counts(const Verbsd__Account *account)
         for (size_t k = 0; k < use->n_objects; k++)
             if ((unsigned)use->objects[k]->kind < KIND_COUNT)
                 counts[use->objects[k]->kind] = use->objects[k]->count;
-        /* Zeroes too, or a graph would stop at its last value. A buffer is on no device. */
-        for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++) {
-            if (kind == KIND_BUFFER)
-                continue;
-            print_device_sample_start("objects", account, use);
-            print_label(',', "kind", kind_name(kind));
-            print_value(&counts[kind], 0);
-        }
+        /* Zeroes too, or a graph would stop at its last value. */
+        for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++)
+            if (!deviceless[kind])
+                print_object_count(account, use->device, kind, counts[kind]);
     }
 }
 
@@ -108,7 +120,7 @@ static void print_device_metric(const struct metric *metric, const struct listin
         const Verbsd__Account *account = accounts->items[i];
 
         for (size_t k = 0; k < account->n_devices; k++) {
-            print_device_sample_start(metric->name, account, account->devices[k]);
+            print_device_sample_start(metric->name, account, account->devices[k]->device);
             print_value(account->devices[k], metric->field);
         }
     }
@@ -141,6 +153,17 @@ static void print_usage_metric(const struct metric *metric, const Verbsd__Status
     print_usage("verbsd_ceiling_", metric, NULL, status->ceilings, status->n_ceilings);
 }
 
+static void print_health(const Verbsd__Health *health)
+{
+    print_header("verbsd_", "refused_connections_total", "Connections that were turned away.");
+    printf("verbsd_refused_connections_total{reason=\"access\"} %" PRIu64 "\n",
+           health->refused_for_access);
+    printf("verbsd_refused_connections_total{reason=\"limit\"} %" PRIu64 "\n",
+           health->refused_for_limits);
+    print_header("verbsd_", "down_tenants", "Tenants whose socket could not be made.");
+    printf("verbsd_down_tenants %" PRIu32 "\n", health->down_tenant_count);
+}
+
 static void print_metrics(const Verbsd__Status *status, const struct listing *accounts)
 {
     print_header("verbsd_", "build_info", "The daemon's version.");
@@ -150,6 +173,8 @@ static void print_metrics(const Verbsd__Status *status, const struct listing *ac
 
     print_header("verbsd_", "clients", "Connections, without the one that asks.");
     printf("verbsd_clients %" PRIu64 "\n", status->clients);
+    if (status->health)
+        print_health(status->health);
 
     print_header("verbsd_", "objects", "Live objects.");
     for (size_t i = 0; i < accounts->count; i++)

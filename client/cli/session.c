@@ -1,7 +1,11 @@
 #include "client/cli/session.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+#define NOTICE_AFTER_S 3
 
 /* Adds the items of one page to `listing`, and returns the next cursor. */
 typedef uint64_t page_reader(struct listing *listing, const Verbsd__Reply *page);
@@ -81,11 +85,36 @@ DEFINE_PAGE_READER(clients)
 DEFINE_PAGE_READER(devices)
 DEFINE_PAGE_READER(objects)
 
+static void on_slow_connect(int number)
+{
+    static const char notice[] =
+        "verbsctl: waiting for the daemon to answer; 'systemctl status verbsd' may say why\n";
+    int saved = errno;
+
+    (void)!write(STDERR_FILENO, notice, sizeof(notice) - 1);
+    errno = saved;
+}
+
+/* A service manager's socket takes connections even while its daemon cannot start. */
+static int connect_with_notice(const char *socket_path, struct verbsd **session)
+{
+    struct sigaction notify = {.sa_handler = on_slow_connect, .sa_flags = SA_RESTART}, before;
+    unsigned inherited;
+    int result;
+
+    sigaction(SIGALRM, &notify, &before);
+    inherited = alarm(NOTICE_AFTER_S);
+    result = verbsd_connect(socket_path, session);
+    alarm(inherited);
+    sigaction(SIGALRM, &before, NULL);
+    return result;
+}
+
 struct verbsd *session_open(const char *socket_path)
 {
     struct verbsd *session;
 
-    if (!succeeded(verbsd_connect(socket_path, &session)))
+    if (!succeeded(connect_with_notice(socket_path, &session)))
         return NULL;
     verbsd_set_timeout(session, PATIENCE_MS);
     return session;

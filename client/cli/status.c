@@ -51,6 +51,21 @@ static json_t *account_json(const Verbsd__Account *account)
     return json;
 }
 
+static void put_health_json(json_t *json, const Verbsd__Health *health)
+{
+    json_t *refused = json_object(), *down = json_object();
+
+    if (health) {
+        put_json(refused, "access", count_json(health->refused_for_access));
+        put_json(refused, "limit", count_json(health->refused_for_limits));
+        for (size_t i = 0; i < health->n_down_tenants; i++)
+            put_json(down, health->down_tenants[i]->name,
+                     text_json(health->down_tenants[i]->reason));
+    }
+    put_json(json, "refused_connections", refused);
+    put_json(json, "down_tenants", down);
+}
+
 static void print_status_json(const Verbsd__Status *status, const struct listing *accounts)
 {
     json_t *json = json_object(), *array = json_array();
@@ -63,6 +78,7 @@ static void print_status_json(const Verbsd__Status *status, const struct listing
     put_json(json, "registered_bytes", count_json(status->registered_bytes));
     put_json(json, "ceilings", usage_json(status->ceilings, status->n_ceilings));
     put_json(json, "accounts", array);
+    put_health_json(json, status->health);
     print_json(json);
 }
 
@@ -93,6 +109,22 @@ static void add_usage(struct libscols_table *table, const char *title, Verbsd__U
     }
 }
 
+static void print_health(const Verbsd__Health *health)
+{
+    if (health->refused_for_access || health->refused_for_limits)
+        printf("connections refused: %" PRIu64 " not admitted, %" PRIu64 " over a limit\n",
+               health->refused_for_access, health->refused_for_limits);
+    for (size_t i = 0; i < health->n_down_tenants; i++) {
+        print_inert(stdout,
+                    word_of("tenant %s has no socket: ", health->down_tenants[i]->name).text);
+        print_inert(stdout, health->down_tenants[i]->reason);
+        putchar('\n');
+    }
+    if (health->down_tenant_count > health->n_down_tenants)
+        printf("%zu more have none; see the log\n",
+               health->down_tenant_count - health->n_down_tenants);
+}
+
 static void print_status(const Verbsd__Status *status, const struct listing *accounts)
 {
     static const struct column columns[] = {
@@ -104,8 +136,11 @@ static void print_status(const Verbsd__Status *status, const struct listing *acc
 
     fputs("verbsd ", stdout);
     print_inert(stdout, status->daemon_version);
-    printf(": %s, %s, %s registered\n\n", count_word(status->clients, "client").text,
+    printf(": %s, %s, %s registered\n", count_word(status->clients, "client").text,
            count_word(status->objects, "object").text, size_word(status->registered_bytes).text);
+    if (status->health)
+        print_health(status->health);
+    putchar('\n');
 
     if (sees_everyone)
         add_usage(table, "whole daemon", status->ceilings, status->n_ceilings, false);

@@ -81,6 +81,28 @@ void accounts_free(void)
         account_free(account);
 }
 
+/* Root's reserve: what verbsctl needs to look and to kick when others have filled a ceiling. */
+static uint64_t reserve_of(const struct account *account, enum resource resource)
+{
+    static const uint64_t of_root[RESOURCE_COUNT] = {
+        [RESOURCE_CONNECTIONS] = ROOT_RESERVE,
+        [RESOURCE_DESCRIPTORS] = ROOT_RESERVE,
+        [RESOURCE_REPLY_BYTES] = ROOT_RESERVE_BYTES,
+    };
+
+    return !account->tenant && account->uid == 0 ? of_root[resource] : 0;
+}
+
+uint64_t account_use_of_ceiling(const struct account *account, enum resource resource)
+{
+    uint64_t own = account->used[resource], others = total_used[resource] - own;
+
+    /* Others can be over the ceiling: by overdraft, or because a reload lowered it. */
+    if (reserve_of(account, resource))
+        others = MIN(others, settings_ceilings()->of[resource]);
+    return others + own;
+}
+
 #define USE_FORMAT " is %" PRIu64 ", with %" PRIu64 " in use and %" PRIu64 " more asked for"
 
 int account_charge(struct account *account, const struct limits *quota, enum resource resource,
@@ -88,6 +110,7 @@ int account_charge(struct account *account, const struct limits *quota, enum res
 {
     uint64_t used = account->used[resource], limit = quota->of[resource];
     uint64_t ceiling = settings_ceilings()->of[resource];
+    uint64_t reserve = MIN(reserve_of(account, resource), UINT64_MAX - ceiling);
 
     if (!range_fits(used, amount, limit)) {
         account->refusals[resource]++;
@@ -97,7 +120,7 @@ int account_charge(struct account *account, const struct limits *quota, enum res
         return refuse(error, EDQUOT, "the quota '%s' of uid %u" USE_FORMAT, resource_name(resource),
                       account->uid, limit, used, amount);
     }
-    if (!range_fits(total_used[resource], amount, ceiling)) {
+    if (!range_fits(account_use_of_ceiling(account, resource), amount, ceiling + reserve)) {
         account->refusals[resource]++;
         ceiling_refusals[resource]++;
         return refuse(error, EDQUOT, "the daemon's ceiling '%s'" USE_FORMAT,

@@ -12,6 +12,9 @@
 /* Accounts that hold nothing are kept for their counters, up to this many in all. */
 #define MAX_KEPT_ACCOUNTS 1024
 #define MAX_DEVICES_PER_ACCOUNT 64
+/* How far root may pass the ceilings of connections and descriptors, and that of reply bytes. */
+#define ROOT_RESERVE 16
+#define ROOT_RESERVE_BYTES (1 << 20)
 
 /* DeviceUse in verbsd.proto. */
 struct device_use {
@@ -45,6 +48,8 @@ void accounts_free(void);
 /* -EDQUOT if it would pass `quota` or the daemon's ceiling. */
 int account_charge(struct account *account, const struct limits *quota, enum resource resource,
                    uint64_t amount, struct error *error);
+/* What all accounts hold, as far as it counts against the ceiling when this one asks for more. */
+uint64_t account_use_of_ceiling(const struct account *account, enum resource resource);
 /* For what has already arrived and cannot be refused. */
 void account_overdraw(struct account *account, enum resource resource, uint64_t amount);
 void account_refund(struct account *account, enum resource resource, uint64_t amount);

@@ -144,6 +144,12 @@ int client_reserve_handle(struct client *client, struct error *error)
     return result;
 }
 
+bool client_administers(const struct client *client)
+{
+    return client_sees_everyone(client) ||
+           (!client->identity.tenant && client->identity.uid == geteuid());
+}
+
 bool client_sees_everyone(const struct client *client)
 {
     return !client->identity.tenant && client->identity.uid == 0;

@@ -59,5 +59,7 @@ int client_charge(struct client *client, enum resource resource, uint64_t amount
 int client_check_descriptors(struct client *client, struct error *error);
 int client_reserve_handle(struct client *client, struct error *error);
 
+/* Root or the daemon's own user, on the main socket. */
+bool client_administers(const struct client *client);
 bool client_sees_everyone(const struct client *client);
 bool client_sees(const struct client *client, const struct account *account);

@@ -37,15 +37,21 @@ int device_list_scan(struct device_list *list, struct error *error)
     return 0;
 }
 
-static struct device *device_at(const struct device_list *list, int position)
+static bool offers_built_in(const struct device_list *list)
 {
     enum soft_mode mode = settings_soft_mode();
 
+    for (int i = 0; mode == SOFT_AUTO && i < list->host_count; i++)
+        if (!list->host[i]->unsupported)
+            return false;
+    return mode != SOFT_OFF;
+}
+
+static struct device *device_at(const struct device_list *list, int position)
+{
     if (position < list->host_count)
         return list->host[position];
-    if (position > list->host_count || mode == SOFT_OFF || (mode == SOFT_AUTO && list->host_count))
-        return NULL;
-    return built_in;
+    return position == list->host_count && offers_built_in(list) ? built_in : NULL;
 }
 
 struct device *device_list_next(const struct device_list *list, const struct client *client,

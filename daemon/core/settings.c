@@ -3,11 +3,14 @@
 #include "daemon/base/log.h"
 #include "proto/macros.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
 /* Left for the daemon itself, and for the 253 descriptors that one message can bring. */
 #define SPARE_DESCRIPTORS 384
+/* Half of these hold the daemon's own and root's reserve. */
+#define MIN_DESCRIPTORS 64
 /* Left for libraries, thread stacks and large allocations. */
 #define SPARE_MAPPINGS 4096
 
@@ -33,8 +36,9 @@ static uint64_t raise_limit(int resource)
     return limit.rlim_max;
 }
 
-void settings_measure_process(void)
+int settings_measure_process(struct error *error)
 {
+    uint64_t descriptors = raise_limit(RLIMIT_NOFILE);
     FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
     char text[32];
     uint64_t mappings = 65530; /* Linux's default, for a sandbox that hides the file */
@@ -44,8 +48,14 @@ void settings_measure_process(void)
     if (file)
         fclose(file);
     max_mappings = less_spare(mappings, SPARE_MAPPINGS);
-    max_descriptors = less_spare(raise_limit(RLIMIT_NOFILE), SPARE_DESCRIPTORS);
+    max_descriptors = less_spare(descriptors, SPARE_DESCRIPTORS);
     raise_limit(RLIMIT_MEMLOCK);
+    if (descriptors < MIN_DESCRIPTORS)
+        return refuse(error, EMFILE,
+                      "cannot start: the limit on open files (ulimit -n) is %" PRIu64
+                      ", and the daemon needs at least %d",
+                      descriptors, MIN_DESCRIPTORS);
+    return 0;
 }
 
 void settings_adopt(struct config *config)

@@ -11,7 +11,7 @@ const struct config *settings(void);
 const struct limits *settings_ceilings(void);
 
 /* Reads the process's limits, raising those that it may. Before settings_adopt(). */
-void settings_measure_process(void);
+int settings_measure_process(struct error *error);
 
 /* --private: the daemon serves its own user alone. */
 void settings_make_private(void);

@@ -35,6 +35,8 @@ struct connection {
     uint64_t awaited_bytes; /* by the copier's count; 0 unless a request is waiting */
 };
 
+struct refused_connections refused_connections;
+
 static void run(struct connection *connection);
 
 static void connection_free(struct connection *connection)
@@ -372,6 +374,10 @@ void connection_open(int fd, const char *tenant)
         result = admit(connection, &error);
         if (result == 0)
             return;
+        if (result == -EACCES)
+            refused_connections.for_access++;
+        else
+            refused_connections.for_limits++;
         activity_warn(client, NULL, error.text);
         wire_close(&connection->wire, -result, error.text);
     }

@@ -2,6 +2,7 @@
 
 #include "daemon/cm/cm.h"
 #include "daemon/server/inspect.h"
+#include "daemon/server/reload_calls.h"
 #include "daemon/verbs/verbs.h"
 
 #include <stdalign.h>
@@ -69,6 +70,7 @@
     X(LIST_CLIENTS, list_clients, false) \
     X(LIST_OBJECTS, list_objects, false) \
     X(KICK_CLIENT, kick_client, false) \
+    X(RELOAD, reload, false) \
     X(WATCH, watch, true)
 /* clang-format on */
 

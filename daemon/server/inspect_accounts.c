@@ -1,8 +1,11 @@
 #include "daemon/core/description.h"
 #include "daemon/core/settings.h"
+#include "daemon/server/connection.h"
 #include "daemon/server/inspect.h"
+#include "daemon/server/listener.h"
 
 #define ACCOUNTS_PER_PAGE 4
+#define DOWN_TENANTS_LISTED 64
 
 /* A repeated Usage field. */
 struct usages {
@@ -30,6 +33,28 @@ static void set_usage(struct usages *usages, enum resource resource, uint64_t us
     usages->pointers[resource] = usage;
 }
 
+static Verbsd__Health *describe_health(void)
+{
+    static Verbsd__Health health;
+    static Verbsd__DownTenant messages[DOWN_TENANTS_LISTED], *pointers[DOWN_TENANTS_LISTED];
+
+    verbsd__health__init(&health);
+    health.refused_for_access = refused_connections.for_access;
+    health.refused_for_limits = refused_connections.for_limits;
+    health.down_tenants = pointers;
+    list_for_each (tenant, &down_tenants, struct down_tenant, link) {
+        Verbsd__DownTenant *message = &messages[health.n_down_tenants];
+
+        if (health.down_tenant_count++ >= DOWN_TENANTS_LISTED)
+            continue;
+        verbsd__down_tenant__init(message);
+        message->name = tenant->name;
+        message->reason = tenant->reason.text;
+        pointers[health.n_down_tenants++] = message;
+    }
+    return &health;
+}
+
 int serve_get_status(struct call *call, const Verbsd__Empty *request)
 {
     static Verbsd__Status status;
@@ -52,6 +77,8 @@ int serve_get_status(struct call *call, const Verbsd__Empty *request)
         status.n_ceilings = RESOURCE_COUNT;
         status.ceilings = ceilings.pointers;
     }
+    if (client_administers(call->client))
+        status.health = describe_health();
     call_set_reply(call, STATUS, status, &status);
     return 0;
 }

@@ -2,9 +2,10 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/poller.h"
+#include "daemon/base/text.h"
+#include "daemon/core/settings.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/socket_file.h"
-#include "proto/list.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,6 +27,7 @@ struct listener {
     bool is_new;
 };
 
+struct list down_tenants = LIST_INITIALIZER(down_tenants);
 static struct list listeners = LIST_INITIALIZER(listeners);
 static uv_timer_t pause_timer;
 
@@ -124,7 +126,8 @@ static int want_tenant(const struct tenant_config *tenant, struct error *error)
     int result;
 
     list_for_each (known, &listeners, struct listener, link)
-        if (known->tenant && strcmp(known->file.path, tenant_socket(tenant)) == 0)
+        if (known->tenant && strcmp(known->file.path, tenant_socket(tenant)) == 0 &&
+            socket_file_is_in_place(&known->file))
             listener = known;
     if (!listener) {
         result = socket_file_open(&file, tenant_socket(tenant), 0666, error);
@@ -140,7 +143,54 @@ static int want_tenant(const struct tenant_config *tenant, struct error *error)
     return listener->next_tenant ? 0 : refuse_no_memory(error);
 }
 
-static void commit(struct listener *listener, const struct config *config)
+static bool is_in_force(const struct tenant_config *tenant)
+{
+    for (size_t i = 0; i < config_tenant_count(settings()); i++) {
+        const struct tenant_config *known = config_tenant_at(settings(), i);
+
+        if (strcmp(tenant_name(known), tenant_name(tenant)) == 0)
+            return strcmp(tenant_socket(known), tenant_socket(tenant)) == 0;
+    }
+    return false;
+}
+
+static int want_tenant_or_list(const struct tenant_config *tenant, struct list *down,
+                               struct error *error)
+{
+    const char *name = tenant_name(tenant);
+    struct down_tenant *entry;
+    struct error reason;
+    int result = want_tenant(tenant, &reason);
+
+    if (result == 0)
+        return 0;
+    if (result == -ENOMEM || !is_in_force(tenant))
+        return refuse(error, -result, "tenant %s: %s", name, reason.text);
+    entry = calloc(1, sizeof(*entry) + strlen(name) + 1);
+    if (!entry)
+        return refuse_no_memory(error);
+    text_escape(entry->reason.text, sizeof(entry->reason.text), reason.text, strlen(reason.text));
+    memcpy(entry->name, name, strlen(name) + 1);
+    list_append(down, &entry->link);
+    return 0;
+}
+
+static void free_down_tenants(struct list *down)
+{
+    while (!list_is_empty(down))
+        free(container_of(list_shift(down), struct down_tenant, link));
+}
+
+static void commit_down_tenants(struct list *down)
+{
+    free_down_tenants(&down_tenants);
+    while (!list_is_empty(down))
+        list_append(&down_tenants, list_shift(down));
+    list_for_each (tenant, &down_tenants, struct down_tenant, link)
+        log_write(LOG_ERR, NULL, "tenant %s has no socket: %s", tenant->name, tenant->reason.text);
+}
+
+static void commit(struct listener *listener)
 {
     if (listener->next_tenant) {
         free(listener->tenant);
@@ -149,8 +199,6 @@ static void commit(struct listener *listener, const struct config *config)
         listener->is_new = false;
     } else if (listener->tenant) {
         listener_free(listener);
-    } else {
-        socket_file_set_mode(&listener->file, main_mode(config));
     }
 }
 
@@ -164,21 +212,29 @@ static void roll_back(struct listener *listener)
 
 int listeners_update(const struct config *config, struct error *error)
 {
+    struct list down = LIST_INITIALIZER(down);
     int result = 0;
 
     for (size_t i = 0; result == 0 && i < config_tenant_count(config); i++)
-        result = want_tenant(config_tenant_at(config, i), error);
+        result = want_tenant_or_list(config_tenant_at(config, i), &down, error);
+    list_for_each (listener, &listeners, struct listener, link)
+        if (result == 0 && !listener->tenant && !listener->is_new)
+            result = socket_file_set_mode(&listener->file, main_mode(config), error);
     list_for_each_safe (listener, &listeners, struct listener, link) {
         if (result == 0)
-            commit(listener, config);
+            commit(listener);
         else
             roll_back(listener);
     }
+    if (result == 0)
+        commit_down_tenants(&down);
+    free_down_tenants(&down);
     return result;
 }
 
 void listeners_close(void)
 {
+    free_down_tenants(&down_tenants);
     list_for_each_safe (listener, &listeners, struct listener, link)
         listener_free(listener);
 }

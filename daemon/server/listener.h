@@ -2,11 +2,24 @@
 #pragma once
 
 #include "daemon/config/config.h"
+#include "proto/list.h"
+
+/* A tenant whose socket could not be made. */
+struct down_tenant {
+    struct list link;
+    struct error reason;
+    char name[];
+};
+
+extern struct list down_tenants;
 
 /* Binds `path`, replacing a stale socket there but never a live one. */
 int listeners_open_main(const char *path, const struct config *config, struct error *error);
 /* Takes a socket that the service manager made, and never unlinks it. */
 int listeners_adopt_main(int fd, struct error *error);
-/* Makes the sockets match `config`. If that fails, they stay as they were. */
+/*
+ * Makes the sockets match `config`. If that fails, they stay as they were. A socket that the
+ * settings in force already ask for cannot make it fail: its tenant is logged and listed as down.
+ */
 int listeners_update(const struct config *config, struct error *error);
 void listeners_close(void);

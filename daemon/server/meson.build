@@ -7,6 +7,7 @@ server_lib = static_library(
     'inspect_clients.c',
     'listener.c',
     'peer.c',
+    'reload_calls.c',
     'socket_file.c',
     'wire.c',
   ),

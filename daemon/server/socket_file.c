@@ -3,7 +3,6 @@
 #include "daemon/base/interrupt.h"
 
 #include <fcntl.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -49,7 +48,7 @@ static int remove_if_stale(const struct sockaddr_un *address, struct error *erro
     return 0;
 }
 
-static bool is_still_ours(const struct socket_file *file)
+bool socket_file_is_in_place(const struct socket_file *file)
 {
     struct stat status;
 
@@ -72,7 +71,7 @@ int socket_file_open(struct socket_file *file, const char *path, mode_t mode, st
     if (result < 0)
         return result;
 
-    *file = (struct socket_file){.fd = new_socket()};
+    *file = (struct socket_file){.fd = new_socket(), .mode = mode};
     if (file->fd < 0)
         return refuse(error, errno, "cannot make a socket: %m");
     /* Not chmod(): a tenant can write to its folder, and could swap in a link meanwhile. */
@@ -90,15 +89,19 @@ int socket_file_open(struct socket_file *file, const char *path, mode_t mode, st
     return result;
 }
 
-void socket_file_set_mode(const struct socket_file *file, mode_t mode)
+int socket_file_set_mode(struct socket_file *file, mode_t mode, struct error *error)
 {
-    if (is_still_ours(file))
-        fchmodat(AT_FDCWD, file->path, mode, AT_SYMLINK_NOFOLLOW);
+    if (mode == file->mode || !socket_file_is_in_place(file))
+        return 0;
+    if (fchmodat(AT_FDCWD, file->path, mode, AT_SYMLINK_NOFOLLOW) < 0)
+        return refuse(error, errno, "cannot change the mode of %s: %m", file->path);
+    file->mode = mode;
+    return 0;
 }
 
 void socket_file_close(const struct socket_file *file)
 {
-    if (is_still_ours(file))
+    if (socket_file_is_in_place(file))
         unlink(file->path);
     close_without_lingering(file->fd);
 }

@@ -74,7 +74,7 @@ static bool is_overdrawn(const struct account *account)
 {
     return far_exceeds(account->used[RESOURCE_DESCRIPTORS],
                        account->quota.of[RESOURCE_DESCRIPTORS]) ||
-           far_exceeds(accounts_used(RESOURCE_DESCRIPTORS),
+           far_exceeds(account_use_of_ceiling(account, RESOURCE_DESCRIPTORS),
                        settings_ceilings()->of[RESOURCE_DESCRIPTORS]);
 }
 

@@ -34,6 +34,10 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 	Disconnect clients, which destroys their objects. *tree* shows their
 	numbers.
 
+*reload*
+	Have the daemon read its configuration again, and fail with the cause if it
+	cannot apply all of it. For root and the daemon's own user.
+
 *watch* [*--json*] [*--pid* _pid_] [*--user* _user_] [*--device* _name_]
 	Follow connects, creates, destroys, failures with their causes, and what
 	each client left behind.

@@ -40,12 +40,13 @@ or restarting the daemon ends every connection and destroys its objects.
 	up the others.
 
 *--soft*=*auto*|*on*|*off*|*only*
-	When to offer soft0: if the host has no RDMA device, always, never, or
-	instead of the host's devices. Overrides the configuration.
+	When to offer soft0: if the host has no usable RDMA device, always, never,
+	or instead of the host's devices. Overrides the configuration.
 
 *--check-config*
 	Print the effective settings and exit. If the file is wrong, print its
-	name, the line and the cause, and fail.
+	name, the line and the cause, and fail. Settings that are probably misread
+	draw warnings on standard error.
 
 *--help*, *--version*
 	Print the usage or the version.
@@ -54,7 +55,8 @@ or restarting the daemon ends every connection and destroys its objects.
 
 *SIGHUP*
 	Read the configuration again. A bad file is logged and changes nothing; a
-	good one drops no client.
+	good one drops no client. *verbsctl reload* does the same, and reports the
+	result.
 
 *SIGTERM*, *SIGINT*
 	Destroy every client's objects and exit with 0.

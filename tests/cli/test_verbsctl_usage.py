@@ -2,12 +2,14 @@
 
 import os
 import re
+import signal
+import subprocess
 
 import pytest
 
 from harness import build_path, run
 
-COMMANDS = ["devices", "tree", "status", "watch", "metrics", "kick", "selftest"]
+COMMANDS = ["devices", "tree", "status", "watch", "metrics", "kick", "reload", "selftest"]
 
 
 def verbsctl(*arguments, **options):
@@ -58,6 +60,16 @@ def test_without_a_daemon_it_says_which_socket_it_tried(command):
 def test_the_socket_option_beats_the_environment_in_either_place(daemon):
     assert verbsctl("--socket", daemon.socket, "status").returncode == 0
     assert verbsctl("status", f"--socket={daemon.socket}").returncode == 0
+
+
+def test_it_says_so_while_the_daemon_does_not_answer(daemon):
+    daemon.process.send_signal(signal.SIGSTOP)
+    with subprocess.Popen([build_path("client/cli/verbsctl"), "status"], env=daemon.env,
+                          stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as status:
+        notice = status.stderr.readline()
+        daemon.process.send_signal(signal.SIGCONT)
+        assert "waiting for the daemon" in notice
+        assert status.wait() == 0
 
 
 def test_output_that_cannot_be_written_is_a_failure(daemon):

@@ -87,6 +87,10 @@ class Daemon:
         self._write_config(config)
         self.process.send_signal(signal.SIGHUP)
 
+    def reload_and_wait(self, config: str, **options: Any) -> subprocess.CompletedProcess[str]:
+        self._write_config(config)
+        return self.ctl("reload", **options)
+
     def log(self) -> str:
         return self.log_path.read_text(errors="backslashreplace")
 

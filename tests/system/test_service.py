@@ -4,6 +4,7 @@ import errno
 import grp
 import json
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -30,9 +31,10 @@ def build_packages():
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source")
         shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".git"))
-        run(["dpkg-buildpackage", "--build=binary", "--no-sign"], cwd=source, timeout=900,
-            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
-                 "DEB_BUILD_OPTIONS": f"noautodbgsym parallel={os.cpu_count()}"})
+        built = run(["dpkg-buildpackage", "--build=binary", "--no-sign"], cwd=source, timeout=900,
+                    env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+                         "DEB_BUILD_OPTIONS": f"noautodbgsym parallel={os.cpu_count()}"})
+        assert not re.findall(r".*\.[ch]:\d+:\d+: warning.*", built.stdout + built.stderr)
         shutil.rmtree(source)
         shutil.copytree(folder, PACKAGES)
 
@@ -221,6 +223,28 @@ def test_a_reload_keeps_clients_and_a_bad_one_keeps_the_settings(service):
     assert (show("MainPID"), show("ActiveState")) == (daemon, "active")
 
 
+def test_a_bad_socket_fails_a_reload_but_not_a_restart(service):
+    tenants = "[tenant bad]\nsocket = /srv/missing/verbsd.sock\n[tenant good]\n"
+    assert service.reload(tenants, check=False).returncode != 0
+    messages = [entry["MESSAGE"] for entry in journal()]
+    assert any("/srv/missing" in message for message in messages)
+    assert "[ceilings]" not in messages
+
+    systemctl("restart", "verbsd.service")
+    Connection(TENANTS / "good/verbsd.sock").close()
+    assert "tenant bad has no socket" in run(["verbsctl", "--socket", SOCKET, "status"]).stdout
+
+
+def test_a_full_daemon_can_be_reloaded(service):
+    with Connection(SOCKET, user=service.member):
+        service.reload("[ceilings]\nconnections = 1\n")
+        service.reload("")
+
+
+def test_the_filter_lets_the_daemon_set_its_time_slice(service):
+    assert "sched_setattr" in show("SystemCallFilter").split()
+
+
 def test_the_watchdog_restarts_a_stopped_daemon(service, outside):
     service.restart("WatchdogSec=10")
     daemon = show("MainPID")
@@ -243,3 +267,11 @@ def test_rdma_cm_works_inside_the_sandbox(service):
     rping = "rping -a 192.0.2.1 -C 3 -V"
     service.restart(f"ExecStartPost=sh -c '{rping} -s & until {rping} -c; do sleep 1; done'")
     assert show("ActiveState") == "active"
+
+
+def test_purging_leaves_no_runtime_folder(installed):
+    """It comes last, since the others need the package."""
+    systemctl("start", "verbsd.service")
+    assert TENANTS.exists()
+    run(["dpkg", "--purge", "--no-triggers", "verbsd"], timeout=300)
+    assert not SOCKET.parent.exists() and not CONFIG.exists()
