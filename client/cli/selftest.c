@@ -271,6 +271,28 @@ static bool test_device(struct verbsd *session, const char *socket_path, const c
     return good;
 }
 
+/* Why a tenant may not use the device's port, or NULL. soft0, for one, has a single P_Key. */
+static const char *reason_for_no_access(struct verbsd *session, const char *device)
+{
+    static char reason[sizeof(((struct selftest_report *)0)->error)];
+    struct verbsd_qp_attr attr = {.type = IBV_QPT_RC, .cap = {1, 1, 1, 1}};
+    struct verbsd_qp_address address;
+    verbsd_context context;
+    verbsd_qp qp;
+    int result;
+
+    if (verbsd_open_device(session, device, &context) < 0)
+        return NULL;
+    result = verbsd_alloc_pd(session, context, &attr.pd)
+                 ?: verbsd_create_cq(session, context, 2, NULL, &attr.send_cq);
+    attr.recv_cq = attr.send_cq;
+    if (result == 0)
+        result = verbsd_create_qp(session, &attr, &qp) ?: verbsd_prepare_qp(session, qp, &address);
+    snprintf(reason, sizeof(reason), "%s", verbsd_last_error());
+    verbsd_destroy(session, context.id, 0, NULL);
+    return result == -EACCES ? reason : NULL;
+}
+
 /* NULL if it should be tested. That it cannot be opened is for the test to report. */
 static const char *reason_to_leave_out(struct verbsd *session, const Verbsd__Device *device)
 {
@@ -282,7 +304,7 @@ static const char *reason_to_leave_out(struct verbsd *session, const Verbsd__Dev
         return NULL;
     for (unsigned i = 0; i < ports.count; i++)
         if (ports.attr[i].state == IBV_PORT_ACTIVE)
-            return NULL;
+            return reason_for_no_access(session, device->name);
     return "it has no active port";
 }
 
@@ -331,8 +353,9 @@ static int run_selftest(const struct arguments *arguments)
 const struct command selftest_command = {
     .name = "selftest",
     .summary = "Move data between two clients, kill one, and check the cleanup",
-    .details = "Tests each device that has an active port, unless --device names one.\n"
-               "It needs no privilege, and leaves the daemon's other clients alone.\n",
+    .details =
+        "Tests each device with an active port that you may use, unless --device names one.\n"
+        "It needs no privilege, and leaves the daemon's other clients alone.\n",
     .options = OPTION_DEVICE,
     .run = run_selftest,
 };

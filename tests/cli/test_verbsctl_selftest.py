@@ -81,6 +81,15 @@ def test_it_fails_when_there_is_nothing_to_test():
         assert result.returncode == 1 and "no usable device" in result.stderr
 
 
+def test_it_leaves_out_a_device_without_the_tenants_pkey():
+    with Daemon(tenant_section("web", "pkeys = 0x8001")) as daemon:
+        path = tenant_socket(daemon, "web")
+        result = daemon.ctl("selftest", "--socket", path, check=False)
+        assert re.search("(?i)Leaving out soft0: .*p_?key", result.stdout)
+        assert "Testing soft0" not in result.stdout
+        assert "an RC QP" in failed_step(daemon, "--socket", path, "--device", "soft0")
+
+
 def relay(client, path, tamper):
     """Passes requests on, changed by `tamper`, with their descriptors; and replies back."""
     with client, socket.socket(socket.AF_UNIX) as upstream, contextlib.suppress(ConnectionError):
