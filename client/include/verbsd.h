@@ -125,7 +125,8 @@ enum verbsd_destroy_flags {
 
 /*
  * Destroys all that depends on the object with this `id`, then the object. Returns how many went:
- * 0 if it was gone already. `destroyed` may be NULL.
+ * 0 if it was gone already, or if `id` is 0. A QP's unpolled completions go with it.
+ * `destroyed` may be NULL.
  */
 int verbsd_destroy(struct verbsd *connection, uint64_t id, unsigned flags,
                    struct verbsd_destroyed *destroyed);
@@ -190,12 +191,18 @@ int verbsd_alloc_buffer(struct verbsd *connection, size_t size, verbsd_buffer *b
  * verbsd_disconnect(), pass NULL.
  */
 int verbsd_free_buffer(struct verbsd *connection, verbsd_buffer buffer);
-/* A buffer from your own memfd, sealed with F_SEAL_SHRINK and F_SEAL_GROW. `fd` stays yours. */
+/*
+ * A buffer from your own memfd, sealed with F_SEAL_SHRINK and F_SEAL_GROW. `fd` stays yours, and
+ * `addr` is NULL: map it yourself, with MAP_SHARED.
+ */
 int verbsd_share_buffer(struct verbsd *connection, int fd, verbsd_buffer *buffer);
 
 int verbsd_alloc_pd(struct verbsd *connection, verbsd_context context, verbsd_pd *pd);
 
-/* Registers any part of a buffer from verbsd_alloc_buffer(). Work requests use its addresses. */
+/*
+ * Registers any part of a buffer from verbsd_alloc_buffer(), even that of a connection that has
+ * ended, or of your mapping of a shared memfd. Work requests use its addresses.
+ */
 int verbsd_reg_mr(struct verbsd *connection, verbsd_pd pd, void *addr, size_t length,
                   unsigned access, verbsd_mr *mr);
 
@@ -218,7 +225,14 @@ int verbsd_write_mr(struct verbsd *connection, verbsd_mr mr, uint64_t offset, co
 
 int verbsd_alloc_mw(struct verbsd *connection, verbsd_pd pd, enum ibv_mw_type type, verbsd_mw *mw);
 
-/* `fd` is any file, which stays yours, or -1 for a private domain. `oflags`: O_CREAT, O_EXCL. */
+/*
+ * `fd` is any file, which stays yours, or -1 for a private domain. `oflags`: O_CREAT, O_EXCL.
+ * The errors are the kernel's, not those of open():
+ *   -EAGAIN      the file has no domain, and O_CREAT is not set
+ *   -EINVAL      it has one, and O_EXCL is set; `fd` is -1 without O_CREAT; or an unknown flag
+ *   -EBADF       `fd` is not open
+ *   -EOPNOTSUPP  the device has no XRC
+ */
 int verbsd_open_xrcd(struct verbsd *connection, verbsd_context context, int fd, int oflags,
                      verbsd_xrcd *xrcd);
 
@@ -403,7 +417,8 @@ int verbsd_bind_mw(struct verbsd *connection, verbsd_qp qp, struct verbsd_mw_bin
  * take effect in order, blocking calls included, and are sent no later than the next of those, or
  * than a verbsd_complete() that finds none finished. At most 4096 may be uncompleted; one more
  * gives -EAGAIN. A submit does wait for the daemon to find a device for a NULL name, and on the
- * rare occasions when a CQ or QP needs more shared memory for its rings.
+ * rare occasions when a CQ or QP has a ring of 4 MiB or needs more shared memory for its rings, or
+ * a buffer comes from an earlier connection.
  */
 int verbsd_submit_open_device(struct verbsd *connection, const char *name, verbsd_context *context,
                               void *tag);

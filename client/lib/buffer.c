@@ -6,18 +6,27 @@
 #include <search.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 #include <verbsd_private.h>
 
+/* Buffers keep their descriptors up to this part of the process's limit. */
+#define DESCRIPTOR_SHARE 4
+
 struct mapping {
     char *address;
     size_t size;
-    uint64_t id;
-    const struct verbsd *connection; /* only compared */
+    uint64_t first_id;         /* in the program's handle */
+    uint64_t id;               /* on `connection` */
+    struct verbsd *connection; /* NULL once that is freed */
+    int fd;                    /* to share it with a later connection, or -1 */
+    struct file_identity file;
 };
 
-static void *mappings; /* a tsearch() tree, under the process's lock */
+/* Under the process's lock. */
+static void *mappings; /* a tsearch() tree */
+static size_t kept_descriptors;
 
 /* Ranges that overlap are equal, so one byte finds its mapping. */
 static int compare_mappings(const void *left, const void *right)
@@ -39,47 +48,50 @@ static struct mapping *find_mapping(void *address)
     return found ? *found : NULL;
 }
 
+/* The program may have closed descriptors that it did not open, as many do after fork(). */
+static bool has_descriptor(const struct mapping *mapping)
+{
+    return mapping->fd >= 0 && file_is_same(file_identify(mapping->fd), mapping->file);
+}
+
+/* Needs the process's lock. */
+static void remove_mapping(struct mapping *mapping)
+{
+    tdelete(mapping, &mappings, compare_mappings);
+    kept_descriptors -= mapping->fd >= 0;
+    if (has_descriptor(mapping))
+        close(mapping->fd);
+    free(mapping);
+}
+
+/* On success it takes over the descriptor. */
 static bool add_mapping(const struct mapping *mapping)
 {
     struct mapping *copy = malloc(sizeof(*copy)), **found;
-    bool added;
+    struct rlimit limit = {0};
 
     if (!copy)
         return false;
     *copy = *mapping;
+    getrlimit(RLIMIT_NOFILE, &limit);
     process_lock();
     /* An overlap is a buffer that the program unmapped itself. */
-    while ((found = tsearch(copy, &mappings, compare_mappings)) && *found != copy) {
-        struct mapping *outdated = *found;
-
-        tdelete(outdated, &mappings, compare_mappings);
-        free(outdated);
-    }
-    added = found != NULL;
-    process_unlock();
-    if (!added)
+    while ((found = tsearch(copy, &mappings, compare_mappings)) && *found != copy)
+        remove_mapping(*found);
+    if (!found) {
         free(copy);
-    return added;
-}
-
-static void unmap(verbsd_buffer buffer)
-{
-    struct mapping *mapping;
-
-    process_lock();
-    mapping = find_mapping(buffer.addr);
-    if (mapping && mapping->id == buffer.id)
-        tdelete(mapping, &mappings, compare_mappings);
-    else
-        mapping = NULL;
+    } else if (kept_descriptors < limit.rlim_cur / DESCRIPTOR_SHARE) {
+        kept_descriptors++;
+    } else {
+        close(copy->fd);
+        copy->fd = -1;
+    }
     process_unlock();
-    if (mapping)
-        munmap(mapping->address, mapping->size);
-    free(mapping);
+    return found != NULL;
 }
 
-int buffer_find_extent(struct verbsd *connection, void *address, size_t length,
-                       struct verbsd_extent *extent)
+/* A copy, all zero if there is none. Its connection is NULL if that can no longer be used. */
+static struct mapping look_up(void *address)
 {
     const struct mapping *found;
     struct mapping mapping = {0};
@@ -88,16 +100,43 @@ int buffer_find_extent(struct verbsd *connection, void *address, size_t length,
     found = find_mapping(address);
     if (found)
         mapping = *found;
+    if (mapping.connection && (connection_has_ended(mapping.connection) ||
+                               process_socket_is_inherited(&mapping.connection->socket)))
+        mapping.connection = NULL;
     process_unlock();
+    return mapping;
+}
 
-    if (mapping.connection != connection)
-        return fail(EINVAL, "%p is in no buffer that verbsd_alloc_buffer() gave this connection",
-                    address);
-    *extent = (struct verbsd_extent){mapping.id, (char *)address - mapping.address, length};
-    if (!range_fits(extent->offset, length, mapping.size))
-        return fail(EINVAL, "%zu bytes at offset %zu end outside their buffer of %zu bytes", length,
-                    (size_t)extent->offset, mapping.size);
-    return 0;
+static void disown(const void *node, VISIT visit, void *connection)
+{
+    struct mapping *mapping = *(struct mapping *const *)node;
+
+    if (mapping->connection == connection)
+        mapping->connection = NULL;
+}
+
+void buffers_disown(const struct verbsd *connection)
+{
+    process_lock();
+    twalk_r(mappings, disown, (void *)connection);
+    process_unlock();
+}
+
+static void unmap(verbsd_buffer buffer)
+{
+    struct mapping *mapping;
+    size_t size = 0;
+
+    process_lock();
+    mapping = find_mapping(buffer.addr);
+    if (mapping && mapping->first_id == buffer.id) {
+        buffer.addr = mapping->address;
+        size = mapping->size;
+        remove_mapping(mapping);
+    }
+    process_unlock();
+    if (size)
+        munmap(buffer.addr, size);
 }
 
 static int share(struct verbsd *connection, Verbsd__Request request, int fd, verbsd_buffer *buffer)
@@ -107,6 +146,8 @@ static int share(struct verbsd *connection, Verbsd__Request request, int fd, ver
                         .descriptor = fd,
                         .output = buffer};
 
+    if (call.object && request.body_case == VERBSD__REQUEST__BODY_SHARE_BUFFER)
+        call.object->file = file_identify(fd);
     return object_create(connection, &call, &request, NULL);
 }
 
@@ -114,6 +155,87 @@ int verbsd_share_buffer(struct verbsd *connection, int fd, verbsd_buffer *buffer
 {
     return share(connection, (Verbsd__Request)REQUEST(SHARE_BUFFER, share_buffer, EMPTY()), fd,
                  buffer);
+}
+
+/* Gives `connection` a buffer whose own has ended, and brings the copy `mapping` up to date. */
+static int share_again(struct verbsd *connection, struct mapping *mapping)
+{
+    struct mapping *found;
+    verbsd_buffer made;
+    bool is_first;
+    int error;
+
+    if (!has_descriptor(mapping))
+        return fail(EINVAL,
+                    "the buffer at %p ended with its connection: its descriptor was closed, or "
+                    "buffers already had 1/%d of RLIMIT_NOFILE when it was allocated",
+                    mapping->address, DESCRIPTOR_SHARE);
+    error = verbsd_share_buffer(connection, mapping->fd, &made);
+    if (error)
+        return error;
+    process_lock();
+    found = find_mapping(mapping->address);
+    /* Another thread may have freed it, or done the same. */
+    is_first = found && file_is_same(found->file, mapping->file) && found->id == mapping->id;
+    if (is_first) {
+        found->id = made.id;
+        found->connection = connection;
+    }
+    *mapping = found ? *found : (struct mapping){0};
+    process_unlock();
+    if (!is_first)
+        verbsd_destroy(connection, made.id, 0, NULL);
+    return 0;
+}
+
+struct search {
+    struct file_identity file;
+    uint64_t id;
+};
+
+static void match_file(void *context, struct object *object)
+{
+    struct search *search = context;
+
+    if (file_is_same(object->file, search->file))
+        search->id = object->id;
+}
+
+/* For memory that the program mapped itself. */
+static int find_shared_extent(struct verbsd *connection, void *address, size_t length,
+                              struct verbsd_extent *extent)
+{
+    uint64_t offset = 0;
+    struct search search = {.file = file_mapped_at(address, length, &offset)};
+
+    connection_lock(connection);
+    table_visit(&connection->table, match_file, &search);
+    connection_unlock(connection);
+    if (!search.id)
+        return fail(EINVAL,
+                    "%zu bytes at %p are in no buffer of this connection: neither in one from "
+                    "verbsd_alloc_buffer(), nor in a MAP_SHARED mapping of a memfd given to "
+                    "verbsd_share_buffer()",
+                    length, address);
+    *extent = (struct verbsd_extent){search.id, offset, length};
+    return 0;
+}
+
+int buffer_find_extent(struct verbsd *connection, void *address, size_t length,
+                       struct verbsd_extent *extent)
+{
+    struct mapping mapping = look_up(address);
+    int error = mapping.size && !mapping.connection ? share_again(connection, &mapping) : 0;
+
+    if (error)
+        return error;
+    if (mapping.connection != connection)
+        return find_shared_extent(connection, address, length, extent);
+    *extent = (struct verbsd_extent){mapping.id, (char *)address - mapping.address, length};
+    if (!range_fits(extent->offset, length, mapping.size))
+        return fail(EINVAL, "%zu bytes at offset %zu end outside their buffer of %zu bytes", length,
+                    (size_t)extent->offset, mapping.size);
+    return 0;
 }
 
 int verbsd_share_file(struct verbsd *connection, int fd, verbsd_buffer *buffer)
@@ -149,12 +271,13 @@ int verbsd_alloc_buffer(struct verbsd *connection, size_t size, verbsd_buffer *b
     error = shared_memory_populate(address, size);
     if (!error)
         error = verbsd_share_buffer(connection, fd, &made);
-    close(fd);
-    if (!error && !add_mapping(&(struct mapping){address, size, made.id, connection})) {
+    if (!error && !add_mapping(&(struct mapping){address, size, made.id, made.id, connection, fd,
+                                                 file_identify(fd)})) {
         verbsd_destroy(connection, made.id, 0, NULL);
         error = fail_no_memory();
     }
     if (error) {
+        close(fd);
         munmap(address, size);
         return error;
     }
@@ -164,8 +287,14 @@ int verbsd_alloc_buffer(struct verbsd *connection, size_t size, verbsd_buffer *b
 
 int verbsd_free_buffer(struct verbsd *connection, verbsd_buffer buffer)
 {
-    int result = connection ? verbsd_destroy(connection, buffer.id, 0, NULL) : 0;
+    struct mapping mapping = look_up(buffer.addr);
+    uint64_t id = buffer.id;
+    int result = connection ? connection_check_process(connection) : 0;
 
+    if (mapping.first_id == buffer.id)
+        id = mapping.connection ? mapping.id : 0;
+    if (connection && !result)
+        result = verbsd_destroy(connection, id, 0, NULL);
     if (result < 0 && result != -ENOTCONN)
         return result;
     unmap(buffer);

@@ -8,3 +8,5 @@
 /* Finds where a range of addresses lies in one of the connection's buffers. */
 int buffer_find_extent(struct verbsd *connection, void *address, size_t length,
                        struct verbsd_extent *extent);
+/* For a connection that is being freed. Its buffers go to the next that registers them. */
+void buffers_disown(const struct verbsd *connection);

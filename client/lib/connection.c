@@ -1,6 +1,7 @@
 /* Making and ending connections. */
 #include "client/lib/connection.h"
 
+#include "client/lib/buffer.h"
 #include "client/lib/object.h"
 #include "client/lib/rpc.h"
 #include "client/lib/sized.h"
@@ -167,6 +168,7 @@ void verbsd_disconnect(struct verbsd *connection)
 
     if (!connection)
         return;
+    buffers_disown(connection);
     inherited = process_socket_is_inherited(&connection->socket);
     if (!inherited)
         shutdown(connection->socket.fd, SHUT_RDWR);

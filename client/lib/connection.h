@@ -32,6 +32,7 @@ struct verbsd {
     atomic_bool ended, shares_address_space;
     _Atomic uint64_t next_look_ns;
     _Atomic int timeout_ms;
+    _Atomic uint8_t traffic_class;    /* the last that verbsd_connect_qp() was allowed */
     struct ring_wake_page *wake_page; /* set, with `doorbell`, before the first ring is made */
     int doorbell;
     uint64_t client_id, features;

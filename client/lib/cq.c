@@ -20,13 +20,17 @@ int verbsd_create_channel(struct verbsd *connection, verbsd_context context,
 }
 
 /* Makes `call->object` a CQ with a ring. */
-static int prepare_cq(struct verbsd *connection, struct call *call, uint32_t cqe,
+static int prepare_cq(struct verbsd *connection, struct call *call, uint64_t relative, uint32_t cqe,
                       Verbsd__Ring *ring)
 {
     int error;
 
     if (!cqe || cqe > RING_MAX_CQ_DEPTH)
         return fail(EINVAL, "cqe is %u; a CQ holds 1 to %u completions", cqe, RING_MAX_CQ_DEPTH);
+    error = queue_check_depth(connection, relative, KIND_CQ, "cqe", cqe,
+                              sizeof(struct ring_completion));
+    if (error)
+        return error;
     call->object = object_new(KIND_CQ, 2);
     if (!call->object)
         return fail_no_memory();
@@ -49,7 +53,7 @@ static int create_cq(struct verbsd *connection, verbsd_context context, uint32_t
     attr = attr ? attr : &plain;
     error = sized_check(attr, sizeof(*attr), "struct verbsd_cq_attr");
     if (!error)
-        error = prepare_cq(connection, &call, cqe, &ring);
+        error = prepare_cq(connection, &call, context.id, cqe, &ring);
     if (error)
         return error;
     message.context = context.id;
@@ -108,7 +112,7 @@ int verbsd_resize_cq(struct verbsd *connection, verbsd_cq cq, uint32_t cqe)
         .finish = finish_resize, .expected = VERBSD__REPLY__BODY_RESIZED, .target = cq.id};
     struct slot *slot;
     Verbsd__Ring ring;
-    int error = prepare_cq(connection, &call, cqe, &ring);
+    int error = prepare_cq(connection, &call, cq.id, cqe, &ring);
 
     if (error)
         return error;

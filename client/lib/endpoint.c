@@ -36,10 +36,8 @@ static int begin(struct attempt *attempt, struct verbsd *connection,
 
 int verbsd_close_endpoint(struct verbsd *connection, const struct verbsd_endpoint *endpoint)
 {
-    int channel =
-        endpoint->channel.id ? verbsd_destroy(connection, endpoint->channel.id, 0, NULL) : 0;
-    int context =
-        endpoint->context.id ? verbsd_destroy(connection, endpoint->context.id, 0, NULL) : 0;
+    int channel = verbsd_destroy(connection, endpoint->channel.id, 0, NULL);
+    int context = verbsd_destroy(connection, endpoint->context.id, 0, NULL);
 
     return MIN(MIN(channel, context), 0);
 }

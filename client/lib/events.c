@@ -15,6 +15,15 @@ static int attach_socket(struct call *call)
 
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno("cannot make an event socket");
+    for (int side = 0; side < 2; side++) {
+        ends[side] = process_avoid_standard_streams(ends[side]);
+        if (ends[side] < 0) {
+            int error = fail_errno("cannot make an event socket");
+
+            close(ends[!side]);
+            return error;
+        }
+    }
     call->has_descriptor = call->owns_descriptor = true;
     call->descriptor = ends[1];
     return ends[0];

@@ -93,38 +93,36 @@ static int score_for_connecting(const struct ibv_gid_entry *entry, const void *w
     return IN6_IS_ADDR_LINKLOCAL((const struct in6_addr *)entry->gid.raw) ? 2 : 3;
 }
 
-/* The first that is set and that this client may see, which is not always the first. */
-static int choose_pkey(struct verbsd *connection, verbsd_context context, uint8_t port,
-                       unsigned table_length, uint16_t *index)
-{
-    for (*index = 0; *index < table_length; ++*index) {
-        __be16 pkey;
-        int error = verbsd_query_pkey(connection, context, port, *index, &pkey);
-
-        if (!error && (be16toh(pkey) & 0x7fff))
-            return 0;
-        if (error && error != -ENODATA && error != -EACCES && error != -EPERM)
-            return error;
-    }
-    *index = 0;
-    return 0;
-}
-
+/* With the first P_Key that is set and allowed. Only a refusal tells that a tenant's is another. */
 static int enter_init(struct verbsd *connection, verbsd_qp qp, const struct endpoint *own,
                       const struct ibv_port_attr *port)
 {
+    const unsigned mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT,
                                .port_num = own->route.port,
                                .qp_access_flags = IBV_ACCESS_REMOTE_WRITE};
-    int error = choose_pkey(connection, own->context, own->route.port, port->pkey_tbl_len,
-                            &attr.pkey_index);
+    bool was_refused = false;
 
-    if (error)
-        return error;
     if (own->type != IBV_QPT_UC)
         attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-    return verbsd_modify_qp(connection, qp, &attr,
-                            IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    for (; attr.pkey_index < port->pkey_tbl_len; attr.pkey_index++) {
+        __be16 pkey;
+        int error =
+            verbsd_query_pkey(connection, own->context, attr.port_num, attr.pkey_index, &pkey);
+
+        if (error == -ENODATA || (!error && !(be16toh(pkey) & 0x7fff)))
+            continue;
+        if (!error)
+            error = verbsd_modify_qp(connection, qp, &attr, mask);
+        if (error != -EACCES && error != -EPERM)
+            return error;
+        was_refused = true;
+    }
+    if (was_refused)
+        return fail(EACCES, "port %u has no P_Key that is among this tenant's pkeys",
+                    attr.port_num);
+    attr.pkey_index = 0;
+    return verbsd_modify_qp(connection, qp, &attr, mask);
 }
 
 int verbsd_prepare_qp(struct verbsd *connection, verbsd_qp qp, struct verbsd_qp_address *own)
@@ -208,6 +206,24 @@ static struct ibv_qp_attr attr_towards(const struct route *route, const struct a
     return attr;
 }
 
+/* A tenant may be held to some traffic classes. The one that is found is tried first next time. */
+static int enter_rtr(struct verbsd *connection, verbsd_qp qp, struct ibv_qp_attr *attr,
+                     unsigned mask)
+{
+    uint8_t *traffic_class = &attr->ah_attr.grh.traffic_class;
+    const uint8_t first = connection->traffic_class;
+    int error;
+
+    attr->qp_state = IBV_QPS_RTR;
+    *traffic_class = first;
+    do
+        error = verbsd_modify_qp(connection, qp, attr, mask);
+    while (error == -EACCES && attr->ah_attr.is_global && ++*traffic_class != first);
+    if (!error)
+        connection->traffic_class = *traffic_class;
+    return error;
+}
+
 int verbsd_connect_qp(struct verbsd *connection, verbsd_qp qp, const struct verbsd_qp_address *peer)
 {
     struct endpoint own;
@@ -224,8 +240,7 @@ int verbsd_connect_qp(struct verbsd *connection, verbsd_qp qp, const struct verb
         return fail(EINVAL, "the peer's address did not come from verbsd_prepare_qp()");
 
     attr = attr_towards(&own.route, &address);
-    attr.qp_state = IBV_QPS_RTR;
-    error = verbsd_modify_qp(connection, qp, &attr, mask_for_rtr(own.type));
+    error = enter_rtr(connection, qp, &attr, mask_for_rtr(own.type));
     if (error)
         return error;
     attr.qp_state = IBV_QPS_RTS;

@@ -115,7 +115,7 @@ int verbsd_share_address_space(struct verbsd *connection)
     if (connection->shares_address_space)
         return 0;
     /* /proc/self has no memory once the main thread has exited. */
-    fd = open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC);
+    fd = process_avoid_standard_streams(open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC));
     if (fd < 0)
         return fail_errno("cannot open /proc/thread-self/mem");
     result = rpc_call(connection, &request, fd, NULL);

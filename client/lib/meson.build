@@ -12,6 +12,7 @@ libverbsd_sources = files(
   'endpoint.c',
   'error.c',
   'events.c',
+  'file.c',
   'gid.c',
   'handshake.c',
   'memory.c',

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "client/lib/file.h"
 #include "client/lib/queue.h"
 
 /* A window's second use is the MR that it was last asked to bind to, if any. */
@@ -61,6 +62,7 @@ struct object {
     struct object *next_displaced;
     struct queues *queues;
     struct event_source *events;
+    struct file_identity file; /* of a buffer from verbsd_share_buffer() */
     uint32_t use_count;
     struct use uses[];
 };

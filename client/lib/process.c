@@ -2,6 +2,7 @@
 
 #include "client/lib/error.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -28,6 +29,19 @@ void process_unlock(void)
 
     pthread_mutex_unlock(&lock);
     pthread_setcancelstate(cancel_state, NULL);
+}
+
+int process_avoid_standard_streams(int fd)
+{
+    int moved, error;
+
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    error = errno;
+    close(fd);
+    errno = error;
+    return moved;
 }
 
 static void close_socket(struct process_socket *socket)
@@ -77,7 +91,7 @@ static int open_socket(struct process_socket *opened)
 
     if (error)
         return error;
-    opened->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    opened->fd = process_avoid_standard_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
     if (opened->fd < 0)
         return fail_errno("cannot make a socket");
     opened->current_token = current_token;

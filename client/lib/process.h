@@ -23,6 +23,13 @@ static inline bool process_socket_is_inherited(const struct process_socket *sock
     return atomic_load_explicit(socket->current_token, memory_order_relaxed) != socket->token;
 }
 
+/*
+ * Takes what a call that makes a descriptor returned, and moves it above 2. In the place of a
+ * closed standard stream it would get what the program prints. Gives -1 with errno set, as that
+ * call does.
+ */
+int process_avoid_standard_streams(int fd);
+
 /* Guards process-wide state. It is held across fork(), and never while blocking. */
 void process_lock(void);
 void process_unlock(void);

@@ -19,29 +19,35 @@ static int init_work_queue(struct verbsd *connection, struct queue *queue, uint3
     return error;
 }
 
-static int init_receive_queue(struct verbsd *connection, struct object *object, uint32_t depth,
-                              uint32_t max_sge, Verbsd__Ring *ring)
+static int init_receive_queue(struct verbsd *connection, struct object *object, uint64_t pd,
+                              uint32_t depth, uint32_t max_sge, Verbsd__Ring *ring)
 {
     struct queue *queue = &object->queues->sides[SIDE_RECEIVE];
     bool is_shared = object->kind == KIND_SRQ;
+    const char *name = is_shared ? "max_wr" : "max_recv_wr";
+    uint32_t stride = ring_recv_stride(max_sge);
 
-    if (check_limit(is_shared ? "max_wr" : "max_recv_wr", depth, RING_MAX_WORK_DEPTH) ||
+    if (check_limit(name, depth, RING_MAX_WORK_DEPTH) ||
         check_limit(is_shared ? "max_sge" : "max_recv_sge", max_sge, RING_MAX_SGE))
         return -EINVAL;
     queue->max_sge = max_sge;
-    return init_work_queue(connection, queue, depth, ring_recv_stride(max_sge), ring);
+    return queue_check_depth(connection, pd, object->kind, name, depth, stride)
+               ?: init_work_queue(connection, queue, depth, stride, ring);
 }
 
-static int init_send_queue(struct verbsd *connection, struct object *qp, Verbsd__Ring *ring)
+static int init_send_queue(struct verbsd *connection, struct object *qp, uint64_t pd,
+                           Verbsd__Ring *ring)
 {
     const struct ibv_qp_cap *cap = &qp->queues->qp.cap;
+    uint32_t stride = ring_send_stride(cap->max_send_sge, cap->max_inline_data);
 
     if (check_limit("max_send_wr", cap->max_send_wr, RING_MAX_WORK_DEPTH) ||
         check_limit("max_send_sge", cap->max_send_sge, RING_MAX_SGE) ||
         check_limit("max_inline_data", cap->max_inline_data, RING_MAX_INLINE))
         return -EINVAL;
-    return init_work_queue(connection, &qp->queues->sides[SIDE_SEND], cap->max_send_wr,
-                           ring_send_stride(cap->max_send_sge, cap->max_inline_data), ring);
+    return queue_check_depth(connection, pd, KIND_QP, "max_send_wr", cap->max_send_wr, stride)
+               ?: init_work_queue(connection, &qp->queues->sides[SIDE_SEND], cap->max_send_wr,
+                                  stride, ring);
 }
 
 int verbsd_create_srq(struct verbsd *connection, verbsd_pd pd, const struct verbsd_srq_attr *attr,
@@ -59,7 +65,7 @@ int verbsd_create_srq(struct verbsd *connection, verbsd_pd pd, const struct verb
     call.object = object_new(KIND_SRQ, 3);
     if (!call.object)
         return fail_no_memory();
-    error = init_receive_queue(connection, call.object, attr->max_wr, attr->max_sge, &ring);
+    error = init_receive_queue(connection, call.object, pd.id, attr->max_wr, attr->max_sge, &ring);
     if (error)
         return object_give_up(connection, call.object, error);
     sizes.max_wr = attr->max_wr;
@@ -127,7 +133,7 @@ static int describe_qp(struct verbsd *connection, struct object *qp,
     create->cap = &message->cap;
     create->sq_sig_all = !!attr->sq_sig_all;
     create->send_ring = &message->send_ring;
-    error = init_send_queue(connection, qp, create->send_ring);
+    error = init_send_queue(connection, qp, create->pd, create->send_ring);
     if (error || attr->type == IBV_QPT_XRC_SEND)
         return error;
     create->recv_cq = attr->recv_cq.id;
@@ -135,8 +141,8 @@ static int describe_qp(struct verbsd *connection, struct object *qp,
     if (create->srq)
         return 0;
     create->recv_ring = &message->recv_ring;
-    return init_receive_queue(connection, qp, attr->cap.max_recv_wr, attr->cap.max_recv_sge,
-                              create->recv_ring);
+    return init_receive_queue(connection, qp, create->pd, attr->cap.max_recv_wr,
+                              attr->cap.max_recv_sge, create->recv_ring);
 }
 
 static int create_qp(struct verbsd *connection, const struct verbsd_qp_attr *attr, verbsd_qp *qp,

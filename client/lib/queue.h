@@ -13,6 +13,12 @@ struct queue {
     struct arena_block *block;
 };
 
+/*
+ * Before queue_init(): refuses a large queue of a CQ, QP or SRQ that the device would, so that its
+ * memory is not faulted in for nothing. `relative` is any object of the context.
+ */
+int queue_check_depth(struct verbsd *connection, uint64_t relative, enum kind kind,
+                      const char *name, uint32_t depth, uint32_t stride);
 /* Makes the ring and fills in the message that names it. Call it without the connection's lock. */
 int queue_init(struct verbsd *connection, struct queue *queue, uint32_t depth, uint32_t stride,
                Verbsd__Ring *message);

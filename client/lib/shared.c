@@ -1,6 +1,7 @@
 #include "client/lib/shared.h"
 
 #include "client/lib/error.h"
+#include "client/lib/process.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -8,7 +9,7 @@
 
 int shared_memory_create(const char *name, size_t size, void **address)
 {
-    int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int fd = process_avoid_standard_streams(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     int error;
 
     if (fd < 0)

@@ -41,10 +41,11 @@ static int make_epoll(struct verbsd *connection)
     int epoll, error;
 
     if (connection->finished_signal < 0)
-        connection->finished_signal = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        connection->finished_signal =
+            process_avoid_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (connection->finished_signal < 0)
         return fail_errno("cannot make an eventfd");
-    epoll = epoll_create1(EPOLL_CLOEXEC);
+    epoll = process_avoid_standard_streams(epoll_create1(EPOLL_CLOEXEC));
     if (epoll < 0)
         return fail_errno("cannot make an epoll descriptor");
     if (epoll_ctl(epoll, EPOLL_CTL_ADD, connection->socket.fd, &event) < 0 ||

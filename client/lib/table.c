@@ -99,7 +99,7 @@ bool table_remembers(struct table *table, uint64_t id)
            !(slot->object && serial == slot->newest_serial);
 }
 
-void table_visit(struct table *table, void (*drop)(void *context, struct object *), void *context)
+void table_visit(struct table *table, void (*visit)(void *context, struct object *), void *context)
 {
     for (size_t index = 0; index < TABLE_CHUNKS; index++) {
         struct slot *chunk = atomic_load_explicit(&table->chunks[index], memory_order_relaxed);
@@ -109,10 +109,10 @@ void table_visit(struct table *table, void (*drop)(void *context, struct object 
 
             for (struct object *object = chunk[offset].displaced; object; object = next) {
                 next = object->next_displaced;
-                drop(context, object);
+                visit(context, object);
             }
             if (chunk[offset].object)
-                drop(context, chunk[offset].object);
+                visit(context, chunk[offset].object);
         }
     }
 }

@@ -83,6 +83,6 @@ void table_remove(struct table *table, struct object *object);
 struct object *table_find(struct table *table, uint64_t id);
 /* Whether this connection could once have had the handle. */
 bool table_remembers(struct table *table, uint64_t id);
-/* Calls `drop` for each object, and leaves their slots as they are. */
-void table_visit(struct table *table, void (*drop)(void *context, struct object *), void *context);
+/* Calls `visit` for each object, and leaves their slots as they are. */
+void table_visit(struct table *table, void (*visit)(void *context, struct object *), void *context);
 void table_deinit(struct table *table);

@@ -15,7 +15,7 @@ int wake_attach(struct verbsd *connection, uint64_t buffer_id, void *address)
 
     if (!(connection->features & VERBSD__FEATURE__FEATURE_RINGS))
         return fail(EOPNOTSUPP, "verbsd at %s offers no rings", connection->path);
-    doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    doorbell = process_avoid_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (doorbell < 0)
         return fail_errno("cannot make an eventfd");
     extent.buffer = buffer_id;

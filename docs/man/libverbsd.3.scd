@@ -30,14 +30,21 @@ frees, and a function to call when the daemon is silent.
 
 Handles are small typed values, not pointers. *verbsd_destroy*() takes the _id_
 of any of them, and first destroys all that depends on it, unless
-*VERBSD_NO_CASCADE* is given. Destroying an object twice succeeds.
+*VERBSD_NO_CASCADE* is given. Destroying an object twice, or a zeroed handle,
+succeeds. Destroying or resetting a QP discards its unpolled completions.
+
+*verbsd_open_xrcd*() gives *-EAGAIN* if the file has no domain and *O_CREAT* is
+not set, and *-EINVAL* if it has one and *O_EXCL* is set, or for a private
+domain without *O_CREAT*. A device without XRC gives *-EOPNOTSUPP*.
 
 ## Memory
 
 Only memory that the daemon can reach may be registered: a buffer from
-*verbsd_alloc_buffer*(), or a sealed memfd given to *verbsd_share_buffer*().
-Buffers stay mapped until *verbsd_free_buffer*(), whatever becomes of the
-daemon.
+*verbsd_alloc_buffer*(), or your own *MAP_SHARED* mapping of a sealed memfd that
+was given to *verbsd_share_buffer*(). Allocated buffers stay mapped until
+*verbsd_free_buffer*(), whatever becomes of the daemon, and *verbsd_reg_mr*()
+takes them on a later connection. For that each keeps a descriptor, until they
+have a quarter of *RLIMIT_NOFILE*; further ones serve one connection only.
 
 ## Work
 

@@ -19,6 +19,11 @@ Lists are separated by commas or spaces, and continue if their key is repeated.
 Users and groups are names, looked up when the file is read, or numbers. An
 unknown section, key, user or group is an error.
 
+A setting that is valid but probably a mistake draws a warning with its line,
+from *--check-config* and in the log: a device that does not exist, a number
+with a thousands separator, a P_Key without *0x*, a quota above its ceiling, a
+size under 4 KiB, or a section given twice. The file still loads.
+
 # [daemon]
 
 *soft* = *auto*|*on*|*off*|*only*

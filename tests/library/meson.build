@@ -6,11 +6,13 @@ library_fixture = static_library(
 )
 
 foreach name : [
+  'buffers',
   'busy',
   'cleanup',
   'daemon_loss',
   'event_order',
   'forking',
+  'manners',
   'room',
   'scripted',
   'stalls',
@@ -27,3 +29,14 @@ foreach name : [
     dependencies: [libverbsd, cmocka, threads],
   )
 endforeach
+
+executable(
+  'held_tenant',
+  'fixture.c',
+  'held_tenant.c',
+  include_directories: [top_include, public_include],
+  implicit_include_directories: false,
+  link_with: libverbsd_static,
+  link_args: '-Wl,--wrap=verbsd_query_port,--wrap=verbsd_query_pkey,--wrap=verbsd_modify_qp',
+  dependencies: [proto, cmocka, threads],
+)

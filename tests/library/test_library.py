@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from harness import Daemon, build_path, run, wait_until
+from harness.clients import tenant_section, tenant_socket
 
 
 def program(name, *variant):
@@ -25,9 +26,16 @@ def test_example(daemon, device):
     wait_until_empty(daemon)
 
 
-@pytest.mark.parametrize("name", ["cleanup", "event_order", "forking", "room", "submitting"])
+@pytest.mark.parametrize("name", ["buffers", "cleanup", "event_order", "forking", "manners",
+                                  "room", "submitting"])
 def test_cases(cmocka, daemon, name):
     cmocka([program(name)], env=daemon.env)
+
+
+def test_a_held_tenant_connects_qps(cmocka):
+    with Daemon(tenant_section("held", "traffic_classes = 8")) as daemon:
+        cmocka([program("held_tenant")],
+               env={**daemon.env, "VERBSD_SOCKET": str(tenant_socket(daemon, "held"))})
 
 
 def test_a_living_child_does_not_keep_its_parents_connection(daemon):

@@ -28,6 +28,7 @@ static int access_mode(const struct mapping *mapping)
 /* Another thread may have changed what the name or number stood for. */
 static int keep_if_mapped_file(long fd, const struct mapping *mapping)
 {
+    fd = system_avoid_standard_streams(fd);
     if (fd < 0)
         return fd == -EMFILE ? -EMFILE : -ENOENT;
     if (is_mapped_file((int)fd, "", mapping))

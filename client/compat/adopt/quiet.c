@@ -168,7 +168,7 @@ static int open_userfaultfd(void)
 
     if (system_call(SYS_prctl, PR_GET_SECCOMP) > 0)
         return -EPERM;
-    fd = system_call(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK);
+    fd = system_avoid_standard_streams(system_call(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK));
     if (fd >= 0 && system_call(SYS_ioctl, fd, UFFDIO_API, &api) < 0) {
         system_call(SYS_close, fd);
         return -ENOTSUP;
