@@ -338,6 +338,26 @@ static void a_forked_child_gets_a_connection_of_its_own(void **state)
     expect_traffic();
 }
 
+static void closed_standard_streams_stay_closed(void **state)
+{
+    pid_t child = fork();
+    int status;
+
+    if (child == 0) {
+        setenv("CMOCKA_TEST_ABORT", "1", true);
+        loopback_close(&pair);
+        for (int fd = 0; fd <= STDERR_FILENO; fd++)
+            close(fd);
+        loopback_open(&pair);
+        expect_traffic();
+        for (int fd = 0; fd <= STDERR_FILENO; fd++)
+            assert_int_equal(fcntl(fd, F_GETFD), -1);
+        _exit(0);
+    }
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest cases[] = {
@@ -356,6 +376,7 @@ int main(void)
         CASE(failures_keep_their_conventions),
         CASE(a_region_can_be_registered_anew),
         CASE(a_forked_child_gets_a_connection_of_its_own),
+        CASE(closed_standard_streams_stay_closed),
     };
 
     return cmocka_run_group_tests(cases, NULL, NULL);
