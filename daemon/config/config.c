@@ -107,6 +107,17 @@ bool config_admits_others(const struct config *config)
     return lists_anyone(config_only(config, SECTION_ACCESS));
 }
 
+const char *config_admitted_group(const struct config *config, const struct identity *who,
+                                  size_t index)
+{
+    const struct section *section = who->tenant ? find(config, SECTION_TENANT, who->tenant)
+                                                : config_only(config, SECTION_ACCESS);
+
+    if (!section || index >= section->values[KEY_GROUPS].count)
+        return NULL;
+    return section->values[KEY_GROUPS].at[index].text;
+}
+
 static void override(struct limits *quota, const struct section *section)
 {
     for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)

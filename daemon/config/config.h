@@ -75,6 +75,9 @@ const char *tenant_socket(const struct tenant_config *tenant);
 bool config_admits(const struct config *config, const struct identity *who, uid_t daemon_uid);
 /* Whether the file admits anyone else to the main socket, which must then be open to all. */
 bool config_admits_others(const struct config *config);
+/* A group whose members the socket of `who` admits, as the file names it; NULL past the last. */
+const char *config_admitted_group(const struct config *config, const struct identity *who,
+                                  size_t index);
 void config_quota(const struct config *config, const struct identity *who, struct limits *quota);
 bool config_allows_device(const struct config *config, const struct identity *who,
                           const char *device);

@@ -28,7 +28,8 @@ size under 4 KiB, or a section given twice. The file still loads.
 
 *soft* = *auto*|*on*|*off*|*only*
 	When to offer the built-in device, soft0: if the host has no RDMA device
-	(the default), always, never, or instead of the host's devices.
+	that verbsd accepts (the default), always, never, or instead of the host's
+	devices.
 
 *log_level* = *error*|*warning*|*notice*|*info*|*debug*
 	The default is *info*. *debug* logs every create and destroy.

@@ -283,6 +283,9 @@ static void access_lists_admit_users_and_groups(void **state)
     const gid_t groups[] = {40, 50};
 
     assert_true(config_admits_others(config));
+    assert_string_equal(config_admitted_group(config, WHO(.uid = 7), 0), "root");
+    assert_null(config_admitted_group(config, WHO(.uid = 7), 2));
+    assert_null(config_admitted_group(config, WHO(.tenant = "gone"), 0));
     for (uid_t uid = 1; uid <= 5; uid++)
         assert_int_equal(config_admits(config, WHO(.uid = uid, .gid = 9), DAEMON_UID), uid < 5);
     assert_true(config_admits(config, WHO(.uid = 7, .gid = 0), DAEMON_UID));
