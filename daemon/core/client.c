@@ -21,6 +21,24 @@ static void update_quota(struct client *client)
     client->account->admitted = true;
 }
 
+static int refuse_stranger(const struct identity *who, struct error *error)
+{
+    char groups[ERROR_TEXT_SIZE] = "", shown[ERROR_TEXT_SIZE];
+    size_t count = 0, used = 0;
+    const char *group;
+
+    while (used < sizeof(groups) && (group = config_admitted_group(settings(), who, count)))
+        used += snprintf(groups + used, sizeof(groups) - used, "%s%s", count++ ? ", " : "", group);
+    if (!count)
+        return refuse(error, EACCES,
+                      "uid %u may not connect: the daemon's configuration allows neither that user "
+                      "nor any group",
+                      who->uid);
+    text_escape(shown, sizeof(shown), groups, strlen(groups));
+    return refuse(error, EACCES, "uid %u may not connect: join %s %s, and log in again", who->uid,
+                  count == 1 ? "the group" : "one of the groups", shown);
+}
+
 int client_admit(struct client *client, struct error *error)
 {
     static const struct object_class root_class = {.kind = KIND_NONE};
@@ -32,10 +50,7 @@ int client_admit(struct client *client, struct error *error)
         return refuse(error, EACCES, "uid %u may not connect: the daemon is private to uid %u",
                       client->identity.uid, geteuid());
     if (!config_admits(settings(), &client->identity, geteuid()))
-        return refuse(error, EACCES,
-                      "uid %u may not connect: the daemon's configuration allows neither that user "
-                      "nor any of its groups",
-                      client->identity.uid);
+        return refuse_stranger(&client->identity, error);
     update_quota(client);
     result = client_check_descriptors(client, error);
     if (result < 0 || (result = client_charge(client, RESOURCE_CONNECTIONS, 1, error)) < 0)

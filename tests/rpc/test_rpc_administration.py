@@ -158,13 +158,13 @@ def test_objects_on_no_device_are_in_the_metrics():
 
 
 @needs_root
-def test_refused_connections_are_counted():
+def test_refused_connections_are_counted_and_told_what_to_join():
     with Daemon("[access]\ngroups = daemon, 62000\n"
                 + tenant_section("web", "groups = 62001")
                 + tenant_section("db", "connections = 0")) as daemon:
-        with refused(errno.EACCES):
+        with refused(errno.EACCES, "join", "daemon, 62000"):
             Connection(daemon.socket, user=ALICE)
-        with refused(errno.EACCES):
+        with refused(errno.EACCES, "join", "62001"):
             Connection(tenant_socket(daemon, "web"), user=ALICE)
         with refused(errno.EDQUOT):
             Connection(tenant_socket(daemon, "db"))
