@@ -75,6 +75,8 @@ class ScriptedDaemon:
             reply.id += 1
         elif name == "open_device":
             reply.created.handle = self.create(pb.KIND_CONTEXT)
+        elif name == "query_device":
+            reply.device_attr.max_cqe = 65536
         elif name == "share_buffer":
             reply.created.handle = self.create(pb.KIND_BUFFER)
         elif name == "create_cq":
