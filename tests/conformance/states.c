@@ -157,6 +157,19 @@ CASE(a_reset_drops_work_and_the_qp_starts_afresh)
     }
 }
 
+CASE(only_a_reliable_qp_changes_its_port_in_sqd)
+{
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1, .port_num = PORT};
+
+    for (enum ibv_qp_type type = IBV_QPT_RC; type <= IBV_QPT_UD; type++) {
+        create_qp(near, usual_qp(near, type));
+        bring_to(near, near, IBV_QPS_RTS);
+        OK(modify(attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+        expect_event(near, IBV_EVENT_SQ_DRAINED, near->qp.id);
+        GIVES(type == IBV_QPT_RC ? 0 : -EINVAL, modify(attr, IBV_QP_STATE | IBV_QP_PORT));
+    }
+}
+
 CASE(sqd_holds_sends_until_rts)
 {
     struct ibv_qp_attr drain = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = true};

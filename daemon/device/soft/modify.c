@@ -106,6 +106,8 @@ static int check_transition(const struct soft_qp *qp, enum ibv_qp_state next, un
     unsigned missing = transition->required & present & ~mask;
     unsigned allowed = IBV_QP_STATE | ((transition->required | transition->optional) & present);
 
+    if (qp->state == IBV_QPS_SQD && (qp->type == IBV_QPT_UD || qp->type == IBV_QPT_UC))
+        allowed &= ~(unsigned)IBV_QP_PORT;
     if (missing)
         return refuse(error, EINVAL, "%s to %s needs %s", from, to,
                       flags_text(FLAGS_QP_ATTR, missing, names, sizeof(names)));
