@@ -76,14 +76,19 @@ void device_attr_from_message(const Verbsd__DeviceAttr *message, struct ibv_devi
 
 void port_attr_to_message(const struct ibv_port_attr *attr, Verbsd__PortAttr *message)
 {
+    union whole_port_attr whole = {.active_speed_ex = 0};
+
+    memcpy(&whole, attr, sizeof(*attr));
     verbsd__port_attr__init(message);
     FOR_FIELDS(PORT_FIELDS, COPY, message, attr);
+    message->active_speed_ex = whole.active_speed_ex;
 }
 
-void port_attr_from_message(const Verbsd__PortAttr *message, struct ibv_port_attr *attr)
+void port_attr_from_message(const Verbsd__PortAttr *message, union whole_port_attr *attr)
 {
     memset(attr, 0, sizeof(*attr));
-    FOR_FIELDS(PORT_FIELDS, COPY, attr, message);
+    FOR_FIELDS(PORT_FIELDS, COPY, &attr->verbs, message);
+    attr->active_speed_ex = message->active_speed_ex;
 }
 
 void gid_entry_to_message(const struct ibv_gid_entry *entry, Verbsd__GidEntry *message)

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "proto/port_attr.h"
 #include "proto/verbsd.pb-c.h"
 
 #include <infiniband/verbs.h>
@@ -20,7 +21,7 @@ struct qp_attr_message {
 void device_attr_to_message(const struct ibv_device_attr_ex *attr, Verbsd__DeviceAttr *message);
 void device_attr_from_message(const Verbsd__DeviceAttr *message, struct ibv_device_attr_ex *attr);
 void port_attr_to_message(const struct ibv_port_attr *attr, Verbsd__PortAttr *message);
-void port_attr_from_message(const Verbsd__PortAttr *message, struct ibv_port_attr *attr);
+void port_attr_from_message(const Verbsd__PortAttr *message, union whole_port_attr *attr);
 void gid_entry_to_message(const struct ibv_gid_entry *entry, Verbsd__GidEntry *message);
 void gid_entry_from_message(const Verbsd__GidEntry *message, struct ibv_gid_entry *entry);
 void qp_cap_to_message(const struct ibv_qp_cap *cap, Verbsd__QpCap *message);

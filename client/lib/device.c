@@ -153,7 +153,7 @@ int verbsd_query_port(struct verbsd *connection, verbsd_context context, uint8_t
 {
     Verbsd__QueryPort query = port_query(context, port, 0);
     Verbsd__Request request = REQUEST(QUERY_PORT, query_port, &query);
-    struct ibv_port_attr whole;
+    union whole_port_attr whole;
     Verbsd__Reply *reply;
     int error = call_for_reply(connection, &request, VERBSD__REPLY__BODY_PORT_ATTR, &reply);
 

@@ -53,15 +53,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
                       size_t size)
 {
-    struct ibv_port_attr whole;
-    int result = verbsd_query_port(verbsd_of(context), context_of(context)->handle, port, &whole,
-                                   sizeof(whole));
-
-    if (result < 0)
-        return as_errno(result);
-    memset(attr, 0, size);
-    memcpy(attr, &whole, MIN(size, sizeof(whole)));
-    return 0;
+    return as_errno(
+        verbsd_query_port(verbsd_of(context), context_of(context)->handle, port, attr, size));
 }
 
 /* Callers of the export have the struct as it was before port_cap_flags2. */
