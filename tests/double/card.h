@@ -5,7 +5,7 @@
  * VERBS_DOUBLE names a folder, without which there is no card. VERBS_DOUBLE_DRIVER is the kernel's
  * driver, mlx5_core by default. The files in the folder are optional, and may change at any time:
  *
- *   name       the card's name, in place of card0
+ *   ibdev      the card's new name, once a test has renamed card0, its folder in sysfs
  *   slow-CALL  milliseconds that the call takes; CALL is a verb without "ibv_"
  *   fail-CALL  the errno that the call fails with
  *   calls      gains a line for each call: its name, "loop" or "worker", and details

@@ -1,6 +1,8 @@
 /* The card, its contexts, and the objects that have no queue. */
 #include "tests/double/card.h"
 
+#include "proto/port_attr.h"
+
 #include <endian.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -11,15 +13,24 @@
 #include <unistd.h>
 
 #define GUID UINT64_C(0x0002c90300abcdef)
+#define SPEED_XDR 256
 #define MANY (1 << 18)
 
 struct keymap card_regions;
 
-/* The card's folder is also its folder in sysfs. */
-static void link_driver(const char *folder)
+/* libibverbs goes on looking in sysfs under the name that it first saw. */
+static bool is_renamed(void)
+{
+    char name[IBV_SYSFS_NAME_MAX];
+
+    return card_read_file("", "ibdev", name, sizeof(name));
+}
+
+static void make_sysfs_folder(const char *folder)
 {
     char path[PATH_MAX];
 
+    mkdir(folder, 0755);
     snprintf(path, sizeof(path), "%s/device", folder);
     mkdir(path, 0755);
     snprintf(path, sizeof(path), "%s/device/driver", folder);
@@ -42,20 +53,16 @@ struct ibv_device **ibv_get_device_list(int *count)
     made->list[0] = &made->device;
     made->device =
         (struct ibv_device){.node_type = IBV_NODE_CA, .name = "card0", .dev_name = "uverbs0"};
-    card_read_file("", "name", made->device.name, sizeof(made->device.name));
-    snprintf(made->device.ibdev_path, sizeof(made->device.ibdev_path), "%s", folder);
-    link_driver(folder);
+    snprintf(made->device.dev_path, sizeof(made->device.dev_path), "%s", folder);
+    snprintf(made->device.ibdev_path, sizeof(made->device.ibdev_path), "%s/card0", folder);
+    if (!is_renamed())
+        make_sysfs_folder(made->device.ibdev_path);
     return made->list;
 }
 
 void ibv_free_device_list(struct ibv_device **list)
 {
     free(list);
-}
-
-const char *ibv_get_device_name(struct ibv_device *device)
-{
-    return device->name;
 }
 
 __be64 ibv_get_device_guid(struct ibv_device *device)
@@ -108,6 +115,8 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
         .phys_state = 5,
         .link_layer = IBV_LINK_LAYER_INFINIBAND,
     };
+    if (size >= sizeof(union whole_port_attr))
+        ((union whole_port_attr *)attr)->active_speed_ex = SPEED_XDR;
     return card_call("query_port");
 }
 
@@ -125,7 +134,7 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
 int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
 {
     *pkey = 0xffff;
-    return card_call("query_pkey") ? -1 : 0;
+    return card_call("query_pkey") || is_renamed() ? -1 : 0;
 }
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)

@@ -1,5 +1,6 @@
 /* Opening, closing and querying a device. */
 #include "daemon/device/ibverbs/backend.h"
+#include "daemon/device/ibverbs/name.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -193,6 +194,6 @@ int ibverbs_query_pkey(struct device_context *base, uint8_t port, uint32_t index
     if (index >= attr.pkey_tbl_len)
         return refuse(error, EINVAL, "P_Key index %u is outside the %u entries of port %u of %s",
                       index, attr.pkey_tbl_len, port, base->device->name);
-    result = verbs_status(ibv_query_pkey(context_of(base)->verbs, port, (int)index, pkey));
+    result = verbs_status(ibverbs_read_pkey(context_of(base)->verbs, port, (int)index, pkey));
     return ibverbs_explain(base->device, result, error, "read P_Key %u of port %u", index, port);
 }

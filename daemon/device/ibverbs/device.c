@@ -1,6 +1,9 @@
 /* Finds the host's devices and gives each the table of operations. */
 #include "daemon/device/ibverbs/backend.h"
+#include "daemon/device/ibverbs/name.h"
 
+#include <endian.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,9 +89,53 @@ void ibverbs_prepare(void)
     unsetenv("MLX4_DEVICE_FATAL_CLEANUP");
 }
 
+static bool read_attribute(const char *folder, const char *name, char *text, int size)
+{
+    char path[PATH_MAX];
+    FILE *file;
+    bool found;
+
+    snprintf(path, sizeof(path), "%s/%s", folder, name);
+    file = fopen(path, "re");
+    if (!file)
+        return false;
+    found = fgets(text, size, file) != NULL;
+    fclose(file);
+    if (found)
+        text[strcspn(text, "\n")] = '\0';
+    return found;
+}
+
+struct ibv_device ibverbs_as_named_now(const struct ibv_device *device)
+{
+    struct ibv_device now = *device;
+    char name[sizeof(now.name)], *last = strrchr(now.ibdev_path, '/');
+
+    if (last && read_attribute(device->dev_path, "ibdev", name, sizeof(name))) {
+        snprintf(now.name, sizeof(now.name), "%s", name);
+        snprintf(last, sizeof(now.ibdev_path) - (size_t)(last - now.ibdev_path), "/%s", name);
+    }
+    return now;
+}
+
+int ibverbs_read_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
+{
+    struct ibv_device now = ibverbs_as_named_now(context->device);
+    char name[32], text[16];
+
+    if (strcmp(now.name, context->device->name) == 0)
+        return ibv_query_pkey(context, port, index, pkey);
+    snprintf(name, sizeof(name), "ports/%u/pkeys/%d", port, index);
+    if (!read_attribute(now.ibdev_path, name, text, sizeof(text)))
+        return -1;
+    *pkey = htobe16((uint16_t)strtoul(text, NULL, 16));
+    return 0;
+}
+
 static struct device *device_new(struct ibverbs_listing *listing, struct ibv_device *verbs)
 {
     struct ibverbs_device *device = calloc(1, sizeof(*device));
+    struct ibv_device now = ibverbs_as_named_now(verbs);
     struct device *base;
 
     if (!device)
@@ -96,10 +143,10 @@ static struct device *device_new(struct ibverbs_listing *listing, struct ibv_dev
     base = &device->base;
     device->verbs = verbs;
     device->listing = listing;
-    device->driver = ibverbs_identify(verbs, base->driver, sizeof(base->driver));
+    device->driver = ibverbs_identify(&now, base->driver, sizeof(base->driver));
 
     base->ops = &operations;
-    snprintf(base->name, sizeof(base->name), "%s", ibv_get_device_name(verbs));
+    snprintf(base->name, sizeof(base->name), "%s", now.name);
     base->guid = ibv_get_device_guid(verbs);
     base->node_type = verbs->node_type;
     base->transport_type = verbs->transport_type;

@@ -64,11 +64,6 @@ void ibv_free_device_list(struct ibv_device **list)
     double_destroy("free_device_list", list);
 }
 
-const char *ibv_get_device_name(struct ibv_device *device)
-{
-    return device->name;
-}
-
 __be64 ibv_get_device_guid(struct ibv_device *device)
 {
     return 0x1122334455667788;
@@ -143,6 +138,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
     if (!opened)
         return NULL;
+    opened->context.device = device;
     opened->sz = sizeof(*opened);
     opened->query_device_ex = query_device_ex;
     opened->open_xrcd = open_xrcd;
