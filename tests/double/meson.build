@@ -8,3 +8,13 @@ verbs_double = declare_dependency(
   dependencies: [base, ibverbs_headers, threads],
 )
 executable('verbsd-double', daemon_sources, dependencies: [verbs_double, server])
+
+if meson.get_compiler('c').has_header('valgrind/memcheck.h')
+  executable(
+    'verbsd-memcheck',
+    daemon_sources,
+    'definedness.c',
+    link_args: '-Wl,--wrap=cq_ring_put,--wrap=munmap',
+    dependencies: [verbs_double, server],
+  )
+endif

@@ -2,10 +2,13 @@
 #include "daemon/device/ibverbs/backend.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define TIMESTAMP_FLAGS                                                                            \
     (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
 #define OFFERED_WC_FLAGS ((uint64_t)IBV_WC_STANDARD_FLAGS | TIMESTAMP_FLAGS)
+/* mlx4 keeps a timestamp where these would be, and refuses a CQ that asks for both. */
+#define DISPLACED_FLAGS (IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)
 #define OFFERED_CQ_FLAGS IBV_CREATE_CQ_ATTR_SINGLE_THREADED /* a hint, and not passed on */
 #define OFFERED_RESULT_FLAGS (IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV)
 
@@ -60,6 +63,11 @@ static struct ibv_cq *create_verbs_cq(const struct ibverbs_context *context, str
         return ibv_create_cq(context->verbs, (int)init.cqe, cq, init.channel,
                              (int)init.comp_vector);
     extended = ibv_create_cq_ex(context->verbs, &init);
+    if (!extended && errno == EOPNOTSUPP && !(attr->wc_flags & DISPLACED_FLAGS)) {
+        init.wc_flags &= ~(uint64_t)DISPLACED_FLAGS;
+        extended = ibv_create_cq_ex(context->verbs, &init);
+    }
+    cq->timestamps = init.wc_flags;
     return extended ? ibv_cq_ex_to_cq(extended) : NULL;
 }
 
@@ -158,14 +166,24 @@ void ibverbs_complete_refused(struct ibverbs_qp *qp, uint64_t wr_id, enum ibv_wc
 static int read_plain(struct ibverbs_cq *cq, unsigned count, struct device_wc *completions)
 {
     struct ibv_wc found[POLL_CHUNK];
-    int result = ibv_poll_cq(cq->object.cq, (int)count, found);
+    int result;
 
+    /* Providers write only the fields that apply, and mlx4 may add to wc_flags as it finds it. */
+    memset(found, 0, count * sizeof(*found));
+    result = ibv_poll_cq(cq->object.cq, (int)count, found);
     for (int i = 0; i < result; i++)
         completions[i] = (struct device_wc){.wc = found[i]};
     return result < 0 ? -EIO : result;
 }
 
-static struct device_wc read_current(struct ibv_cq_ex *cq, uint64_t timestamps)
+static bool has_length(enum ibv_wc_opcode opcode)
+{
+    return (opcode & IBV_WC_RECV) || opcode == IBV_WC_RDMA_READ || opcode == IBV_WC_COMP_SWAP ||
+           opcode == IBV_WC_FETCH_ADD;
+}
+
+/* A reader gives what the device's entry holds, even where its field does not apply. */
+static struct device_wc read_current(struct ibv_cq_ex *cq, uint64_t fields)
 {
     struct device_wc completion = {.wc = {.wr_id = cq->wr_id, .status = cq->status}};
     struct ibv_wc *wc = &completion.wc;
@@ -177,18 +195,21 @@ static struct device_wc read_current(struct ibv_cq_ex *cq, uint64_t timestamps)
     }
     wc->opcode = ibv_wc_read_opcode(cq);
     wc->wc_flags = ibv_wc_read_wc_flags(cq);
-    wc->byte_len = ibv_wc_read_byte_len(cq);
-    if (wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
-        wc->imm_data = ibv_wc_read_imm_data(cq);
+    if (has_length(wc->opcode))
+        wc->byte_len = ibv_wc_read_byte_len(cq);
     if (wc->opcode & IBV_WC_RECV) {
+        if (wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
+            wc->imm_data = ibv_wc_read_imm_data(cq);
+        if (fields & DISPLACED_FLAGS) {
+            wc->slid = (uint16_t)ibv_wc_read_slid(cq);
+            wc->sl = ibv_wc_read_sl(cq);
+        }
         wc->src_qp = ibv_wc_read_src_qp(cq);
-        wc->slid = (uint16_t)ibv_wc_read_slid(cq);
-        wc->sl = ibv_wc_read_sl(cq);
         wc->dlid_path_bits = ibv_wc_read_dlid_path_bits(cq);
     }
-    if (timestamps & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+    if (fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
         completion.timestamp = ibv_wc_read_completion_ts(cq);
-    if (timestamps & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+    if (fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
         completion.wallclock_ns = ibv_wc_read_completion_wallclock_ns(cq);
     return completion;
 }
