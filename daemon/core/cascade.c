@@ -1,7 +1,6 @@
 #include "daemon/core/cascade.h"
 
 #include "daemon/core/activity.h"
-#include "daemon/core/context.h"
 
 #include <string.h>
 
@@ -58,6 +57,8 @@ static int settle(struct cascade *cascade, int result)
     struct object *object = cascade->current;
 
     cascade->current = NULL;
+    if (object->class->note_destroyed)
+        object->class->note_destroyed(object, result);
     if (result < 0 && !cascade->forced) {
         object->visible = true;
         return result;
@@ -104,29 +105,52 @@ static void on_turn(struct task *task)
     resume(container_of(task, struct cascade, task), 0);
 }
 
-static bool destroy_blocks(const struct object *object)
-{
-    if (object->class->destroy_blocks)
-        return object->class->destroy_blocks(object);
-    return object->class->destroy_is_slow && object->context->device->blocks;
-}
-
-static int destroy_one(struct cascade *cascade, struct object *object)
+static void stop(struct object *object)
 {
     if (object->class->stop)
         object->class->stop(object);
     object->visible = false;
+}
+
+static void stop_before_pause(struct context_job *job)
+{
+    stop(container_of(job, struct cascade, context_job)->current);
+}
+
+static void destroy_in_pause(struct context_job *job)
+{
+    destroy_current(&container_of(job, struct cascade, context_job)->job);
+}
+
+static void on_destroyed_in_pause(struct context_job *job)
+{
+    on_destroyed(&container_of(job, struct cascade, context_job)->job);
+}
+
+static bool destroy_blocks(const struct object *object)
+{
+    if (object->class->destroy_blocks)
+        return object->class->destroy_blocks(object);
+    return object->class->destroy && object->context && object->context->device->blocks;
+}
+
+static int destroy_one(struct cascade *cascade, struct object *object)
+{
+    stop(object);
     if (object->holds_up_leftover) {
         set_aside(object);
         return 0;
     }
     cascade->current = object;
-    if (destroy_blocks(object)) {
-        crew_submit(&object->client->account->crew, &cascade->job);
-        return PENDING;
+    if (!destroy_blocks(object)) {
+        destroy_current(&cascade->job);
+        return settle(cascade, cascade->job_result);
     }
-    destroy_current(&cascade->job);
-    return settle(cascade, cascade->job_result);
+    if (!object->context || object->class->destroy_is_slow)
+        crew_submit(&object->client->account->crew, &cascade->job);
+    else
+        context_submit(object->context, &cascade->context_job, false);
+    return PENDING;
 }
 
 static int advance(struct cascade *cascade)
@@ -161,6 +185,8 @@ static void prepare(struct cascade *cascade, struct object *root, bool forced,
     cascade->done = done;
     cascade->task.run = on_turn;
     cascade->job = (struct job){.work = destroy_current, .done = on_destroyed};
+    cascade->context_job = (struct context_job){
+        .begin = stop_before_pause, .work = destroy_in_pause, .done = on_destroyed_in_pause};
 }
 
 int cascade_start(struct cascade *cascade, struct object *root, bool forced,

@@ -1,7 +1,7 @@
 /* Destroys an object after all that depends on it, in slices. The only way that objects go. */
 #pragma once
 
-#include "daemon/core/client.h"
+#include "daemon/core/context.h"
 
 /* The work goes on, and its callback will give the result. */
 #define PENDING 1
@@ -15,6 +15,7 @@ struct cascade {
     void (*done)(struct cascade *cascade, int result);
     struct task task;
     struct job job;
+    struct context_job context_job;
     int job_result;
 };
 

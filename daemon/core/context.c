@@ -3,6 +3,9 @@
 #include "daemon/core/activity.h"
 #include "proto/names.h"
 
+/* Those that may have a job to start. */
+static struct list waiting = LIST_INITIALIZER(waiting);
+
 int context_lacks(const struct context *context, const char *what, struct error *error)
 {
     return refuse(error, EOPNOTSUPP, "%s does not offer %s", context->device->name, what);
@@ -50,4 +53,75 @@ void context_lose(struct context *context)
     context_send_event(&context->object, IBV_EVENT_DEVICE_FATAL, 0, "the device was removed");
     list_append(&client->lost_contexts, &context->lost_link);
     task_schedule(&client->attention);
+}
+
+void context_pause(struct context *context)
+{
+    context->pauses++;
+}
+
+void context_resume(struct context *context)
+{
+    if (--context->pauses == 0)
+        context->resume(context);
+}
+
+static void await_start(struct context *context)
+{
+    if (!context->running && !list_is_linked(&context->waiting_link))
+        list_append(&waiting, &context->waiting_link);
+}
+
+void context_submit(struct context *context, struct context_job *job, bool first)
+{
+    list_remove(&job->link);
+    (first ? list_prepend : list_append)(&context->jobs, &job->link);
+    await_start(context);
+}
+
+static void on_work(struct job *worker_job)
+{
+    struct context_job *job = container_of(worker_job, struct context, worker_job)->running;
+
+    job->work(job);
+}
+
+static void on_done(struct job *worker_job)
+{
+    struct context *context = container_of(worker_job, struct context, worker_job);
+    struct context_job *job = context->running;
+
+    context->running = NULL;
+    context->owes_turn = true;
+    await_start(context);
+    context_resume(context);
+    job->done(job);
+}
+
+static void start_job(struct context *context)
+{
+    struct context_job *job = list_first(&context->jobs, struct context_job, link);
+
+    if (job->begin)
+        job->begin(job);
+    /* If that put another job first, this one begins again later. */
+    context->running = container_of(list_shift(&context->jobs), struct context_job, link);
+    context->worker_job = (struct job){.work = on_work, .done = on_done};
+    context_pause(context);
+    crew_submit(&context->object.client->account->crew, &context->worker_job);
+}
+
+bool contexts_start_jobs(void)
+{
+    list_for_each_safe (context, &waiting, struct context, waiting_link) {
+        /* The loop then looks at the context's event descriptors, and polls once more. */
+        if (context->owes_turn) {
+            context->owes_turn = false;
+            continue;
+        }
+        if (!list_is_empty(&context->jobs))
+            start_job(context);
+        list_remove(&context->waiting_link);
+    }
+    return !list_is_empty(&waiting);
 }

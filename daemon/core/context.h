@@ -7,6 +7,18 @@
 #include "daemon/core/event_stream.h"
 #include "daemon/device/device.h"
 
+/*
+ * Calls that wait for a device's firmware. A context's jobs run on a worker one at a time, with the
+ * context paused: the loop does not post, poll or read events on it. Traffic has a turn between
+ * two.
+ */
+struct context_job {
+    struct list link;
+    void (*begin)(struct context_job *job); /* optional; on the loop, just before the pause */
+    void (*work)(struct context_job *job);
+    void (*done)(struct context_job *job); /* on the loop, before it touches the context again */
+};
+
 /* Throughout the daemon, `hw` is an object's counterpart on its device. */
 struct context {
     struct object object;
@@ -24,6 +36,14 @@ struct context {
     bool lost;
     /* Objects that the device would not destroy, by `owner.link`. They go when it is closed. */
     struct list leftovers;
+
+    unsigned pauses;
+    struct list paused_queues, paused_cqs;   /* hot ones, which the data path has put aside */
+    void (*resume)(struct context *context); /* takes them up again; makes no call on the device */
+    struct list jobs, waiting_link;
+    struct context_job *running;
+    struct job worker_job;
+    bool owes_turn;
 };
 
 struct pd {
@@ -63,3 +83,11 @@ void context_lose(struct context *context);
 /* Sends an asynchronous event about `object` to its owner. `reason` may be NULL. */
 void context_send_event(struct object *object, enum ibv_event_type type, uint8_t port,
                         const char *reason);
+
+/* These nest. */
+void context_pause(struct context *context);
+void context_resume(struct context *context);
+/* Queues a job, or moves a queued one. It never starts within this call. */
+void context_submit(struct context *context, struct context_job *job, bool first);
+/* After each turn of the data path. True if a job waits for one more. */
+bool contexts_start_jobs(void);

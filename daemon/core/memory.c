@@ -91,7 +91,8 @@ static int mapping_new(struct client *client, uint64_t length, size_t pieces,
                        struct placement placement, struct mapping **result, struct error *error)
 {
     struct mapping *mapping = malloc(sizeof(*mapping));
-    size_t charge = pieces + length / BYTES_PER_MAPPING;
+    /* The gap that its placement leaves may be of no use to the next one. */
+    size_t charge = pieces + (length + placement.modulus - memory_page_size()) / BYTES_PER_MAPPING;
     int status;
 
     if (!mapping)
@@ -129,16 +130,15 @@ static struct extent round_out(const struct extent *extent, uint64_t alignment)
     return (struct extent){extent->buffer, start, end - start};
 }
 
-/* `iova` is that of the first extent's first byte. */
-static int map_pages(const struct extent *extents, size_t count, uint64_t alignment, uint64_t iova,
-                     struct mapping **result, struct error *error)
+/* `placement` is that of the first extent's first byte. */
+static int map_pages(const struct extent *extents, size_t count, uint64_t alignment,
+                     struct placement placement, struct mapping **result, struct error *error)
 {
-    struct placement placement = {0,
-                                  iova - (extents->offset - round_out(extents, alignment).offset)};
     struct mapping *mapping = NULL;
     uint64_t length = 0, placed = 0;
     int status;
 
+    placement.remainder -= extents->offset - round_out(extents, alignment).offset;
     for (size_t i = 0; i < count; i++) {
         uint64_t page_size = extents[i].buffer->page_size;
 
@@ -172,10 +172,12 @@ static int map_pages(const struct extent *extents, size_t count, uint64_t alignm
     return 0;
 }
 
-static int share_window(const struct extent *extent, struct mapping **result, struct error *error)
+static int share_window(const struct extent *extent, struct placement placement,
+                        struct mapping **result, struct error *error)
 {
     struct list *known = &extent->buffer->mappings;
     struct extent windows = round_out(extent, MEMORY_WINDOW_SIZE);
+    uint64_t start = placement.remainder - (extent->offset - windows.offset);
     unsigned searched = 0;
     int status;
 
@@ -183,7 +185,8 @@ static int share_window(const struct extent *extent, struct mapping **result, st
         if (++searched > MAX_MAPPINGS_SEARCHED)
             break;
         /* A larger one would do, but a byte could then keep gigabytes mapped. */
-        if (mapping->offset == windows.offset && mapping->length == windows.length) {
+        if (mapping->offset == windows.offset && mapping->length == windows.length &&
+            ((uintptr_t)mapping->address - start) % placement.modulus == 0) {
             list_remove(&mapping->link);
             list_prepend(known, &mapping->link);
             mapping->references++;
@@ -191,7 +194,10 @@ static int share_window(const struct extent *extent, struct mapping **result, st
             return 0;
         }
     }
-    status = map_pages(extent, 1, MEMORY_WINDOW_SIZE, extent->offset, result, error);
+    /* So that it also suits the longer regions that the client may register in these windows. */
+    while (placement.modulus > memory_page_size() && placement.modulus < windows.length)
+        placement.modulus *= 2;
+    status = map_pages(extent, 1, MEMORY_WINDOW_SIZE, placement, result, error);
     if (status == 0)
         list_prepend(known, &(*result)->link);
     return status;
@@ -207,17 +213,18 @@ static int check_joints(const struct extent *extents, size_t count, struct error
     return 0;
 }
 
-int memory_map_as(const struct extent *extents, size_t count, uint64_t iova,
+int memory_map_as(const struct extent *extents, size_t count, uint64_t iova, uint64_t modulus,
                   struct mapping **mapping, void **address, struct error *error)
 {
+    struct placement placement = {modulus, iova};
     int status = check_joints(extents, count, error);
 
     if (status < 0)
         return status;
     if (count == 1 && !extents->buffer->pin_only)
-        status = share_window(extents, mapping, error);
+        status = share_window(extents, placement, mapping, error);
     else
-        status = map_pages(extents, count, memory_page_size(), iova, mapping, error);
+        status = map_pages(extents, count, memory_page_size(), placement, mapping, error);
     if (status == 0)
         *address = (*mapping)->address + (extents->offset - (*mapping)->offset);
     return status;
@@ -226,7 +233,8 @@ int memory_map_as(const struct extent *extents, size_t count, uint64_t iova,
 int memory_map(const struct extent *extents, size_t count, struct mapping **mapping, void **address,
                struct error *error)
 {
-    return memory_map_as(extents, count, extents->offset, mapping, address, error);
+    return memory_map_as(extents, count, extents->offset, memory_page_size(), mapping, address,
+                         error);
 }
 
 int extent_find_to_pin(struct client *client, uint64_t buffer, uint64_t offset, uint64_t length,
@@ -345,7 +353,8 @@ int buffer_new(struct client *client, struct descriptor **file, bool pin_only,
     buffer->read_only = (fcntl(buffer->file->fd, F_GETFL) & O_ACCMODE) == O_RDONLY;
     list_init(&buffer->mappings);
     if (!pin_only && buffer->size <= MEMORY_WINDOW_SIZE)
-        status = share_window(&(struct extent){buffer, 0, buffer->size}, &buffer->whole, error);
+        status = share_window(&(struct extent){buffer, 0, buffer->size},
+                              (struct placement){memory_page_size(), 0}, &buffer->whole, error);
     if (status < 0)
         object_free(&buffer->object);
     else

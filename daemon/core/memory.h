@@ -47,8 +47,8 @@ int extent_find_to_pin(struct client *client, uint64_t buffer, uint64_t offset, 
 /* Makes `count` extents, none empty, appear side by side at *address. */
 int memory_map(const struct extent *extents, size_t count, struct mapping **mapping, void **address,
                struct error *error);
-/* The same, for a region: with huge pages, *address has the offset in them that `iova` has. */
-int memory_map_as(const struct extent *extents, size_t count, uint64_t iova,
+/* The same, with *address equal to `iova` modulo the extents' page size and modulo `modulus`. */
+int memory_map_as(const struct extent *extents, size_t count, uint64_t iova, uint64_t modulus,
                   struct mapping **mapping, void **address, struct error *error);
 /* Takes NULL. The last release unmaps on a worker, and the charge lasts until then. */
 void mapping_release(struct mapping *mapping);

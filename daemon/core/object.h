@@ -26,14 +26,17 @@ struct object_class {
     enum resource resource;
     size_t size; /* of the struct that begins with the struct object */
     enum destroy_order order;
-    bool destroy_is_slow; /* destroy() runs on a worker if the device blocks */
-    /* Optional. The same, for an object that has no context to tell by. */
+    /* If the device blocks, destroy() is a context_job; or, with this, runs beside the traffic. */
+    bool destroy_is_slow;
+    /* Optional. Whether destroy() needs a worker, for an object that has no context to tell by. */
     bool (*destroy_blocks)(const struct object *object);
 
-    /* Each is optional. Before destroy(), on the loop. */
+    /* Each is optional. Before destroy(), on the loop, perhaps more than once. */
     void (*stop)(struct object *object);
     /* Removes it from the device. A failure leaves it whole. */
     int (*destroy)(struct object *object, struct error *error);
+    /* After destroy(), on the loop, with its result. */
+    void (*note_destroyed)(struct object *object, int result);
     /* When destroy() failed in a forced cascade: lets go of other objects, which go on without it.
      */
     void (*abandon)(struct object *object);

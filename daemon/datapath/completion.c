@@ -75,8 +75,14 @@ void cq_rest(struct cq *cq)
 
 bool cq_serve(struct cq *cq, uint64_t linger_ns)
 {
-    bool worked = drain(cq, ROUND_BATCHES) > 0;
+    struct context *context = cq->object.context;
+    bool worked;
 
+    if (context->pauses) {
+        put_aside(&context->paused_cqs, &cq->hot_link);
+        return false;
+    }
+    worked = drain(cq, ROUND_BATCHES) > 0;
     if (!has_lingered(&cq->worked_ns, worked, linger_ns))
         return worked;
     cq_rest(cq);
@@ -90,7 +96,8 @@ bool cq_serve(struct cq *cq, uint64_t linger_ns)
 void cq_catch_up(struct cq *cq)
 {
     cq_heat(cq);
-    drain(cq, CATCH_UP_BATCHES);
+    if (!cq->object.context->pauses)
+        drain(cq, CATCH_UP_BATCHES);
 }
 
 int cq_arm(struct cq *cq, bool solicited_only, struct error *error)

@@ -58,37 +58,43 @@ void cq_ring_close(struct cq *cq)
     ring_memory_detach(&cq->memory, &cq->object);
 }
 
-int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error)
+int cq_ring_check_size(const struct cq *cq, uint32_t size, struct error *error)
 {
-    struct ring_header *old = cq->memory.ring.header;
-    struct ring_memory memory = {0};
-    uint32_t head = read_head(cq);
-    int result;
+    uint32_t held = cq->tail - read_head(cq);
 
+    if (cq->overrun)
+        return refuse(error, EINVAL, "the CQ has overrun");
+    if (held > size)
+        return refuse(error, EINVAL, "the CQ holds %u completions, more than the new size of %u",
+                      held, size);
+    return 0;
+}
+
+int cq_ring_find_new(struct cq *cq, const Verbsd__Ring *place, uint32_t size,
+                     struct ring_memory *memory, struct error *error)
+{
+    *memory = (struct ring_memory){0};
     if (!place != !cq->memory.mapping)
         return refuse(error, EINVAL, "a CQ that %s ring must be resized %s one",
                       place ? "has no" : "has a", place ? "without" : "with");
-    if (cq->overrun)
-        return refuse(error, EINVAL, "the CQ has overrun");
-    if (cq->tail - head > size)
-        return refuse(error, EINVAL, "the CQ holds %u completions, more than the new size of %u",
-                      cq->tail - head, size);
-    result = find_memory(cq, &memory, place, size, error);
-    if (result < 0 || (result = cq->object.context->ops->resize_cq(cq->hw, size, error)) < 0) {
-        ring_memory_detach(&memory, &cq->object);
-        return result;
-    }
-    if (!place)
-        ring_move(&memory.ring, &cq->memory.ring, head, cq->tail);
-    atomic_fetch_or(&memory.ring.header->armed, atomic_load(&old->armed));
+    return find_memory(cq, memory, place, size, error);
+}
+
+void cq_ring_move(struct cq *cq, struct ring_memory *memory, uint32_t size)
+{
+    struct ring_header *old = cq->memory.ring.header;
+    uint32_t head = read_head(cq);
+
+    if (!memory->mapping)
+        ring_move(&memory->ring, &cq->memory.ring, head, cq->tail);
+    atomic_fetch_or(&memory->ring.header->armed, atomic_load(&old->armed));
     if (cq->unannounced)
-        ring_memory_set_flag(&memory, RING_UNANNOUNCED);
+        ring_memory_set_flag(memory, RING_UNANNOUNCED);
     ring_memory_detach(&cq->memory, &cq->object);
-    cq->memory = memory;
+    cq->memory = *memory;
     cq->size = size;
     cq->known_head = head;
     write_head(cq, head);
-    return 0;
 }
 
 void cq_ring_overrun(struct cq *cq)

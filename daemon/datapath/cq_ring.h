@@ -6,8 +6,11 @@
 /* Sets up the ring of a new CQ, whose channel is already linked. `place` may be NULL. */
 int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);
 void cq_ring_close(struct cq *cq);
-/* Resizes the device's CQ too. */
-int cq_ring_resize(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);
+/* The steps of a resize. No completion may come between the last check and the move. */
+int cq_ring_check_size(const struct cq *cq, uint32_t size, struct error *error);
+int cq_ring_find_new(struct cq *cq, const Verbsd__Ring *place, uint32_t size,
+                     struct ring_memory *memory, struct error *error);
+void cq_ring_move(struct cq *cq, struct ring_memory *memory, uint32_t size);
 
 /* False if the CQ has overrun. cq_ring_announce() must follow, once for a batch. */
 bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool solicited);

@@ -3,6 +3,7 @@
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/failure.h"
 #include "daemon/datapath/heat.h"
+#include "daemon/datapath/qp_command.h"
 #include "daemon/datapath/work_queue.h"
 
 static struct list qps_with_held_events = LIST_INITIALIZER(qps_with_held_events);
@@ -68,10 +69,22 @@ static void on_qp_failed(void *qp_user, enum ibv_qp_state state, const char *rea
     qp_set_state(qp_user, state, reason);
 }
 
+static void query_qp_later(void *qp_user, const char *reason)
+{
+    qp_query_later(qp_user, reason);
+}
+
+static void stop_qp_later(void *qp_user, const char *reason)
+{
+    qp_force_error(qp_user, reason);
+}
+
 const struct device_host device_events_host = {
     .cq_event = cq_on_device_event,
     .async_event = on_async_event,
     .refill_qp = work_queue_refill_qp,
     .refill_srq = work_queue_refill_srq,
     .qp_failed = on_qp_failed,
+    .query_qp_later = query_qp_later,
+    .stop_qp_later = stop_qp_later,
 };

@@ -102,7 +102,8 @@ static uint64_t turn_length_ns(void)
     return MIN(MAX(look_ns * TURN_PER_LOOK, SHORTEST_TURN_NS), LONGEST_TURN_NS);
 }
 
-static void on_prepare(uv_prepare_t *handle)
+/* True if work is left. */
+static bool run_turn(void)
 {
     uint64_t turn_end_ns, deadline_ns;
     enum round_result result;
@@ -116,13 +117,23 @@ static void on_prepare(uv_prepare_t *handle)
         round_ns = monotonic_ns();
         if (round_ns >= turn_end_ns) {
             interrupted_ns = round_ns;
-            uv_idle_start(&keep_awake, wake_up);
-            return;
+            return true;
         }
     }
     interrupted_ns = 0;
-    uv_idle_stop(&keep_awake);
     set_timer(deadline_ns);
+    return false;
+}
+
+static void on_prepare(uv_prepare_t *handle)
+{
+    bool unfinished = run_turn();
+
+    /* Starting a job can heat a CQ, which then has to be put aside or cooled. */
+    if (contexts_start_jobs() || unfinished || !list_is_empty(&hot_cqs))
+        uv_idle_start(&keep_awake, wake_up);
+    else
+        uv_idle_stop(&keep_awake);
 }
 
 void engine_catch_up(void)

@@ -102,12 +102,3 @@ void qp_set_state(struct qp *qp, enum ibv_qp_state state, const char *cause)
     if (state == IBV_QPS_ERR)
         work_queue_heat(&qp->recv);
 }
-
-void qp_force_error(struct qp *qp, const char *cause)
-{
-    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
-    struct error unused;
-
-    if (qp->object.context->ops->modify_qp(qp->hw, &attr, IBV_QP_STATE, &unused) == 0)
-        qp_set_state(qp, IBV_QPS_ERR, cause);
-}

@@ -13,5 +13,3 @@ void failures_forget(struct lane *lane);
 
 /* Tells the client's side of the rings. `cause` may be NULL; the first one of an error is kept. */
 void qp_set_state(struct qp *qp, enum ibv_qp_state state, const char *cause);
-/* Moves the QP to ERR on its device. Not from inside a device's callback. */
-void qp_force_error(struct qp *qp, const char *cause);

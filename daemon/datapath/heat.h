@@ -45,6 +45,16 @@ static inline void cq_heat(struct cq *cq)
         list_append(&hot_cqs, &cq->hot_link);
 }
 
+/* Takes a hot queue of a paused context off the loop's list. To its client it stays hot. */
+static inline void put_aside(struct list *paused, struct list *hot_link)
+{
+    list_remove(hot_link);
+    list_append(paused, hot_link);
+}
+
+/* Heats what was put aside. */
+void context_heat(struct context *context);
+
 /* Stamps *worked_ns if there was work, and says whether there has been none for `linger_ns`. */
 static inline bool has_lingered(uint64_t *worked_ns, bool worked, uint64_t linger_ns)
 {

@@ -197,6 +197,8 @@ static void begin_flush(struct lane *lane)
 
 enum flush_result lane_flush(struct lane *lane, uint64_t deadline_ns)
 {
+    if (lane->qp_commands)
+        return FLUSH_UNFINISHED;
     if (!lane->flushing) {
         take_kicks(lane);
         if (list_is_empty(&lane->hot_queues))

@@ -25,7 +25,7 @@ bool lane_serve(struct lane *lane, uint64_t linger_ns);
 enum flush_result {
     FLUSH_NOTHING,
     FLUSH_DONE,
-    FLUSH_UNFINISHED, /* the deadline came: call again */
+    FLUSH_UNFINISHED, /* the deadline came, or a worker has one of its QPs: call again */
 };
 
 /* Posts all that the client had put in its rings when the flush began. */

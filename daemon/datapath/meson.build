@@ -9,6 +9,7 @@ datapath_lib = static_library(
     'heat.c',
     'lane.c',
     'post.c',
+    'qp_command.c',
     'retire.c',
     'ring_memory.c',
     'wait_policy.c',

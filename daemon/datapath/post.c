@@ -1,8 +1,8 @@
 #include "daemon/datapath/post.h"
 
 #include "daemon/core/window.h"
-#include "daemon/datapath/failure.h"
 #include "daemon/datapath/heat.h"
+#include "daemon/datapath/qp_command.h"
 #include "daemon/datapath/retire.h"
 #include "proto/work.h"
 

@@ -27,6 +27,7 @@ struct lane {
     uint64_t worked_ns;
     struct list unflushed; /* see lane_flush() */
     bool flushing;
+    unsigned qp_commands; /* unfinished; see qp_command.h */
 
     struct list failures; /* newest first */
     unsigned failure_count;
@@ -133,6 +134,16 @@ struct qp {
         struct list link;
         bool drained, last_wqe;
     } held;
+    struct {
+        struct context_job job;
+        enum {
+            QP_COMMAND_NONE,
+            QP_COMMAND_QUERY,
+            QP_COMMAND_STOP
+        } kind;
+        enum ibv_qp_state found_state;
+        char *cause; /* if a query finds that the QP has stopped; or NULL */
+    } command;
     struct list groups; /* multicast */
     struct edge uses[3];
 };

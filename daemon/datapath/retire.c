@@ -3,6 +3,7 @@
 #include "daemon/core/window.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
+#include "daemon/datapath/qp_command.h"
 
 static uint8_t completion_opcode(uint8_t opcode)
 {

@@ -99,8 +99,14 @@ static bool needs_kicks(const struct work_queue *queue)
 
 bool work_queue_serve(struct work_queue *queue, uint64_t linger_ns)
 {
-    bool worked = post_from_ring(queue, ROUND_BATCH) > 0;
+    struct context *context = queue->owner->context;
+    bool worked;
 
+    if (context->pauses) {
+        put_aside(&context->paused_queues, &queue->hot_link);
+        return false;
+    }
+    worked = post_from_ring(queue, ROUND_BATCH) > 0;
     if (!needs_kicks(queue)) {
         list_remove(&queue->hot_link);
         return worked;

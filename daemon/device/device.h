@@ -10,8 +10,10 @@
  *   table means EOPNOTSUPP.
  * - Pointers and array lengths come from the daemon and are good. Every other value is a client's:
  *   the backend checks it, or knows that its provider does.
- * - It runs on the loop thread. Those marked "slow" run on a worker if the device `blocks`; the
- * loop may meanwhile post, poll and read events on the same context, but does nothing else with it.
+ * - On a device that `blocks`, creating, modifying, querying and destroying an object may wait for
+ *   firmware. Such an operation runs on a worker, and meanwhile the loop makes no call on that
+ *   context. Those marked "slow" can take seconds, so other operations go on beside them. The rest
+ *   (query_device, posting, polling, arming and read_events) run on the loop and must not wait.
  * - Objects are destroyed after all that uses them. Posted work keeps no pointer, so an MR, MW or
  * AH may go while work names it. A destroy that fails leaves its object whole.
  */
@@ -24,8 +26,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #define DEVICE_MAX_EVENT_FDS 2
+
+#define UNEXPLAINED_STOP "the device stopped the QP, as it does after a bad request from the peer"
 
 struct device {
     const struct device_ops *ops;
@@ -38,7 +43,7 @@ struct device {
     /* Why open_context() would refuse this device, or NULL. */
     const char *unsupported;
 
-    bool blocks;          /* slow operations may block */
+    bool blocks;          /* see the rules above */
     bool tells_solicited; /* completions carry `solicited` */
     bool pulls_receives;  /* calls refill_qp and refill_srq */
     bool copies;          /* the processor moves its bytes, so regions can be reached by address */
@@ -60,6 +65,9 @@ struct device_context {
 
 struct device_pd {
     struct device_context *context;
+    /* Some drivers choose a region's page size by its address, and apply it to its iova. */
+    uint64_t largest_page;   /* that this one can so choose, or 0 */
+    bool page_within_length; /* it stops at the first power of two that holds the region's pages */
 };
 
 struct device_mr {
@@ -99,11 +107,22 @@ struct device_qp {
 
 /* The memory [address, address + length) is known to work requests as `iova` onwards. */
 struct device_mr_attr {
-    void *address; /* has the page offset of `iova`; NULL if `length` is 0 */
+    void *address; /* see device_iova_modulus(); NULL if `length` is 0 */
     uint64_t length, iova;
     unsigned access;
     struct address_space *space; /* NULL for the daemon's own */
 };
+
+/* A region's address and iova must be equal modulo this power of two. */
+static inline uint64_t device_iova_modulus(const struct device_pd *pd, uint64_t iova,
+                                           uint64_t length)
+{
+    uint64_t modulus = getpagesize(), span = iova % modulus + length;
+
+    while (modulus < pd->largest_page && (!pd->page_within_length || modulus < span))
+        modulus *= 2;
+    return modulus;
+}
 
 struct device_cq_attr {
     uint32_t cqe, comp_vector;
@@ -195,7 +214,7 @@ struct device_event {
 };
 
 /*
- * What a backend may call, on the loop thread, from inside any operation. The daemon calls nothing
+ * What a backend may call from inside any operation that runs on the loop. The daemon calls nothing
  * back from them, except that a refill posts receives to the queue that it was asked about.
  */
 struct device_host {
@@ -208,6 +227,12 @@ struct device_host {
     void (*refill_srq)(void *srq_user);
     /* The device moved a QP to ERR or SQE by itself; `reason` is for this QP's owner. Optional. */
     void (*qp_failed)(void *qp_user, enum ibv_qp_state state, const char *reason);
+    /*
+     * For a backend that must not wait on the loop: asks for a query_qp() of a QP that may have
+     * stopped, or for a modify_qp() to ERR before the next poll. Optional, as a pair.
+     */
+    void (*query_qp_later)(void *qp_user, const char *reason);
+    void (*stop_qp_later)(void *qp_user, const char *reason);
 };
 
 enum device_progress {
@@ -236,6 +261,7 @@ struct device_ops {
     /* With the capabilities that verbsd does not offer masked out. */
     int (*query_device)(struct device_context *context, struct ibv_device_attr_ex *attr,
                         struct error *error);
+    /* These three are slow. */
     int (*query_port)(struct device_context *context, uint8_t port, struct ibv_port_attr *attr,
                       struct error *error);
     /* -ENODATA for an empty entry of the table. */
@@ -287,7 +313,6 @@ struct device_ops {
     /* Another hold on an XRC target QP; destroy_qp() lets go, and the last one destroys it. */
     int (*open_qp)(struct device_xrcd *xrcd, uint32_t qp_num, void *user, struct device_qp **qp,
                    struct error *error);
-    /* Slow when `mask` has IBV_QP_AV or IBV_QP_ALT_PATH. */
     int (*modify_qp)(struct device_qp *qp, const struct ibv_qp_attr *attr, unsigned mask,
                      struct error *error);
     /* Fills every attribute that the device can tell. */

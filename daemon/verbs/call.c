@@ -27,6 +27,48 @@ int call_run(struct call *call, bool blocks, call_work *work, call_finish *finis
     return PENDING;
 }
 
+static void begin_before_pause(struct context_job *job)
+{
+    struct call *call = container_of(job, struct call, context_job);
+
+    call->work_result = call->begin ? call->begin(call) : 0;
+}
+
+static void work_in_pause(struct context_job *job)
+{
+    struct call *call = container_of(job, struct call, context_job);
+
+    if (call->work_result == 0)
+        on_work(&call->job);
+}
+
+static void on_done_in_pause(struct context_job *job)
+{
+    on_done(&container_of(job, struct call, context_job)->job);
+}
+
+int call_run_paused(struct call *call, struct context *context, call_work *begin, call_work *work,
+                    call_finish *finish)
+{
+    if (!context->device->blocks) {
+        int result = begin ? begin(call) : 0;
+
+        return finish(call, result < 0 ? result : work(call));
+    }
+    call->begin = begin;
+    call->work = work;
+    call->finish = finish;
+    call->context_job = (struct context_job){
+        .begin = begin_before_pause, .work = work_in_pause, .done = on_done_in_pause};
+    context_submit(context, &call->context_job, false);
+    return PENDING;
+}
+
+int call_finish_plainly(struct call *call, int result)
+{
+    return result;
+}
+
 int call_find(struct call *call, uint64_t handle, enum kind kind, void *result)
 {
     return object_find(call->client, handle, kind, result, &call->error);

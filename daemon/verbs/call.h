@@ -8,6 +8,7 @@
 #include "daemon/core/cascade.h"
 #include "daemon/core/context.h"
 #include "daemon/core/devices.h"
+#include "daemon/datapath/queues.h"
 
 struct call;
 
@@ -33,13 +34,35 @@ struct call {
         struct {
             struct ibv_qp_attr attr;
             unsigned mask;
+            __be16 pkey, alt_pkey;
         } modify;
+        struct {
+            struct ring_memory memory;
+            uint32_t size;
+        } resize;
+        struct {
+            uint32_t number;
+            struct ibv_qp_attr attr;
+        } open_qp;
+        struct {
+            uint8_t number;
+            uint32_t index;
+            struct ibv_port_attr attr;
+            struct ibv_gid_entry gid;
+            __be16 pkey;
+        } port;
+        struct device_cq_attr cq_attr;
+        struct device_srq_attr srq_attr;
+        struct device_qp_attr qp_attr;
+        struct ibv_qp_attr queried_qp;
+        struct group *group;
         struct ibv_ah_attr ah_attr;
         struct device_xrcd_attr xrcd_attr;
     } saved;
 
     struct job job;
-    call_work *work;
+    struct context_job context_job;
+    call_work *begin, *work;
     call_finish *finish;
     int work_result;
     struct cascade cascade;
@@ -47,6 +70,15 @@ struct call {
 
 /* Runs `work`, on a worker if it `blocks`, and then `finish`. */
 int call_run(struct call *call, bool blocks, call_work *work, call_finish *finish);
+/*
+ * The same for work on `context`, as a context_job if its device blocks. `begin` may be NULL; it
+ * runs on the loop just before the work, perhaps more than once, and an error takes the work's
+ * place.
+ */
+int call_run_paused(struct call *call, struct context *context, call_work *begin, call_work *work,
+                    call_finish *finish);
+/* A call_finish for work that leaves nothing to do. */
+int call_finish_plainly(struct call *call, int result);
 
 int call_find(struct call *call, uint64_t handle, enum kind kind, void *result);
 

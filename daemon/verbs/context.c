@@ -3,6 +3,7 @@
 #include "daemon/core/hotplug.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/device_events.h"
+#include "daemon/datapath/heat.h"
 #include "daemon/verbs/verbs.h"
 
 #include <endian.h>
@@ -98,6 +99,7 @@ static void release_context(struct object *object)
 
     list_remove(&context->host_link);
     list_remove(&context->lost_link);
+    list_remove(&context->waiting_link);
     event_stream_free(context->events);
     device_release(context->device);
 }
@@ -113,10 +115,27 @@ static const struct object_class context_class = {
     .release = release_context,
 };
 
+static void wait_for_device(struct context *context, int events)
+{
+    for (size_t i = 0; i < DEVICE_MAX_EVENT_FDS; i++)
+        if (context->pollers[i])
+            poller_wait_for(context->pollers[i], events);
+}
+
+static void resume_context(struct context *context)
+{
+    wait_for_device(context, UV_READABLE);
+    context_heat(context);
+}
+
 static void on_device_events(void *data, int events)
 {
     struct context *context = data;
 
+    if (context->pauses) {
+        wait_for_device(context, 0);
+        return;
+    }
     /* Writable is how an error on the descriptor shows. */
     if (context->ops->read_events(context->hw) == -EIO || (events & UV_WRITABLE)) {
         stop_context(&context->object);
@@ -179,7 +198,11 @@ static int context_new(struct call *call, struct device *device, struct context 
     context->ops = device->ops;
     context->use = use;
     use->objects[KIND_CONTEXT]++;
+    context->resume = resume_context;
     list_init(&context->leftovers);
+    list_init(&context->paused_queues);
+    list_init(&context->paused_cqs);
+    list_init(&context->jobs);
     *result = context;
     return 0;
 }

@@ -2,6 +2,7 @@
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
+#include "daemon/datapath/ring_memory.h"
 #include "daemon/verbs/verbs.h"
 
 #include <inttypes.h>
@@ -50,22 +51,35 @@ static const struct object_class cq_class = {
     .describe = describe_cq,
 };
 
-static int make_cq(struct cq *cq, const Verbsd__CreateCq *request, struct error *error)
+static int create_on_device(struct call *call)
+{
+    struct cq *cq = call->subject;
+    struct context *context = cq->object.context;
+
+    return context->ops->create_cq(context->hw, &call->saved.cq_attr, cq, &cq->hw, &call->error);
+}
+
+static int reply_created(struct call *call, int result)
+{
+    if (result == 0)
+        cq_rest(call->subject);
+    return call_finish_creation(call, result);
+}
+
+static int make_cq(struct call *call, struct cq *cq, const Verbsd__CreateCq *request)
 {
     struct context *context = cq->object.context;
-    struct device_cq_attr attr = {request->cqe, request->comp_vector, request->wc_flags,
-                                  request->flags};
-    int result = cq_ring_open(cq, request->ring, request->cqe, error);
+    int result = cq_ring_open(cq, request->ring, request->cqe, &call->error);
 
     if (result == 0)
         result = object_charge(&cq->object, RESOURCE_MAPPINGS, context->device->mappings_per_queue,
-                               error);
-    if (result == 0)
-        result = context->ops->create_cq(context->hw, &attr, cq, &cq->hw, error);
+                               &call->error);
     if (result < 0)
-        return result;
-    cq_rest(cq);
-    return 0;
+        return call_created(call, &cq->object, result);
+    call->subject = cq;
+    call->saved.cq_attr = (struct device_cq_attr){request->cqe, request->comp_vector,
+                                                  request->wc_flags, request->flags};
+    return call_run_paused(call, context, NULL, create_on_device, reply_created);
 }
 
 int serve_create_cq(struct call *call, const Verbsd__CreateCq *request)
@@ -94,12 +108,40 @@ int serve_create_cq(struct call *call, const Verbsd__CreateCq *request)
     cq->object.uses = &cq->channel;
     cq->object.use_count = 1;
     object_use(&cq->object, 0, channel);
-    return call_created(call, &cq->object, make_cq(cq, request, &call->error));
+    return make_cq(call, cq, request);
+}
+
+static int check_new_size(struct call *call)
+{
+    cq_catch_up(call->subject);
+    return cq_ring_check_size(call->subject, call->saved.resize.size, &call->error);
+}
+
+static int resize_on_device(struct call *call)
+{
+    struct cq *cq = call->subject;
+
+    return cq->object.context->ops->resize_cq(cq->hw, call->saved.resize.size, &call->error);
+}
+
+static int reply_resized(struct call *call, int result)
+{
+    static Verbsd__Resized resized;
+    struct cq *cq = call->subject;
+
+    if (result < 0) {
+        ring_memory_detach(&call->saved.resize.memory, &cq->object);
+        return result;
+    }
+    cq_ring_move(cq, &call->saved.resize.memory, call->saved.resize.size);
+    verbsd__resized__init(&resized);
+    resized.tail = cq->tail;
+    call_set_reply(call, RESIZED, resized, &resized);
+    return 0;
 }
 
 int serve_resize_cq(struct call *call, const Verbsd__ResizeCq *request)
 {
-    static Verbsd__Resized resized;
     struct cq *cq;
     int result = call_find(call, request->cq, KIND_CQ, &cq);
 
@@ -107,14 +149,14 @@ int serve_resize_cq(struct call *call, const Verbsd__ResizeCq *request)
         return result;
     if (!cq->object.context->ops->resize_cq)
         return context_lacks(cq->object.context, "resizing a CQ", &call->error);
-    cq_catch_up(cq);
-    result = cq_ring_resize(cq, request->ring, request->cqe, &call->error);
+    call->subject = cq;
+    call->saved.resize.size = request->cqe;
+    result =
+        cq_ring_find_new(cq, request->ring, request->cqe, &call->saved.resize.memory, &call->error);
     if (result < 0)
-        return result;
-    verbsd__resized__init(&resized);
-    resized.tail = cq->tail;
-    call_set_reply(call, RESIZED, resized, &resized);
-    return 0;
+        return reply_resized(call, result);
+    return call_run_paused(call, cq->object.context, check_new_size, resize_on_device,
+                           reply_resized);
 }
 
 int serve_arm_cq(struct call *call, const Verbsd__ArmCq *request)

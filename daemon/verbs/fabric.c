@@ -21,18 +21,17 @@ int fabric_check_address(const struct client *client, const struct ibv_ah_attr *
     return 0;
 }
 
-int fabric_check_pkey(const struct context *context, uint8_t port, uint16_t index,
-                      struct error *error)
+bool fabric_restricts_pkeys(const struct client *client)
 {
-    const struct identity *who = &context->object.client->identity;
-    __be16 pkey;
-    int result;
+    return config_restricts(settings(), &client->identity, FABRIC_PKEY);
+}
 
-    if (!config_restricts(settings(), who, FABRIC_PKEY))
+int fabric_check_pkey(const struct client *client, __be16 pkey, uint16_t index, struct error *error)
+{
+    const struct identity *who = &client->identity;
+
+    if (config_allows(settings(), who, FABRIC_PKEY, be16toh(pkey)))
         return 0;
-    result = context->ops->query_pkey(context->hw, port, index, &pkey, error);
-    if (result < 0 || config_allows(settings(), who, FABRIC_PKEY, be16toh(pkey)))
-        return result;
     return refuse(error, EACCES, "P_Key %#x, at index %u, is not among the pkeys of tenant %s",
                   be16toh(pkey), index, who->tenant);
 }

@@ -5,5 +5,6 @@
 
 int fabric_check_address(const struct client *client, const struct ibv_ah_attr *address,
                          struct error *error);
-int fabric_check_pkey(const struct context *context, uint8_t port, uint16_t index,
+bool fabric_restricts_pkeys(const struct client *client);
+int fabric_check_pkey(const struct client *client, __be16 pkey, uint16_t index,
                       struct error *error);

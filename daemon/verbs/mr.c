@@ -92,6 +92,7 @@ static int map_region(struct mr *mr, const struct extent *extents, size_t count,
                       struct error *error)
 {
     struct object *object = &mr->object;
+    const struct pd *pd = (struct pd *)object->owner.to;
     int result = object_charge(object, RESOURCE_REGISTERED_BYTES, mr->attr.length, error);
 
     if (result < 0 || !count)
@@ -106,7 +107,9 @@ static int map_region(struct mr *mr, const struct extent *extents, size_t count,
     }
     if (!mr->attr.length)
         return 0;
-    return memory_map_as(extents, count, mr->attr.iova, &mr->mapping, &mr->attr.address, error);
+    return memory_map_as(extents, count, mr->attr.iova,
+                         device_iova_modulus(pd->hw, mr->attr.iova, mr->attr.length), &mr->mapping,
+                         &mr->attr.address, error);
 }
 
 static int register_region(struct call *call)

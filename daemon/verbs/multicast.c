@@ -6,13 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* They are all detached in one turn of the loop. */
+/* They are all detached in one step of a cascade. */
 #define MAX_GROUPS_PER_QP 256
 
 struct group {
     struct list link;
     union ibv_gid gid;
     uint16_t lid;
+    bool detached;
 };
 
 static void forget(struct qp *qp, struct group *group)
@@ -26,8 +27,7 @@ static int detach(struct qp *qp, struct group *group, struct error *error)
 {
     int result = qp->object.context->ops->detach_mcast(qp->hw, &group->gid, group->lid, error);
 
-    if (result == 0)
-        forget(qp, group);
+    group->detached = result == 0;
     return result;
 }
 
@@ -45,6 +45,13 @@ int multicast_detach_all(struct qp *qp, struct error *error)
             return result;
     }
     return 0;
+}
+
+void multicast_forget_detached(struct qp *qp)
+{
+    list_for_each_safe (group, &qp->groups, struct group, link)
+        if (group->detached)
+            forget(qp, group);
 }
 
 void multicast_forget_all(struct qp *qp)
@@ -82,6 +89,35 @@ static int find_membership(struct call *call, const Verbsd__Multicast *request,
     return 0;
 }
 
+static int attach_on_device(struct call *call)
+{
+    struct qp *qp = call->subject;
+    struct group *group = call->saved.group;
+    int result =
+        qp->object.context->ops->attach_mcast(qp->hw, &group->gid, group->lid, &call->error);
+
+    group->detached = result < 0;
+    return result;
+}
+
+static int detach_on_device(struct call *call)
+{
+    return detach(call->subject, call->saved.group, &call->error);
+}
+
+static int note_membership(struct call *call, int result)
+{
+    multicast_forget_detached(call->subject);
+    return result;
+}
+
+static int change_membership(struct call *call, struct qp *qp, struct group *group, call_work *work)
+{
+    call->subject = qp;
+    call->saved.group = group;
+    return call_run_paused(call, qp->object.context, NULL, work, note_membership);
+}
+
 int serve_attach_mcast(struct call *call, const Verbsd__Multicast *request)
 {
     struct membership membership = {0};
@@ -104,10 +140,7 @@ int serve_attach_mcast(struct call *call, const Verbsd__Multicast *request)
     }
     *group = membership.wanted;
     list_append(&qp->groups, &group->link);
-    result = qp->object.context->ops->attach_mcast(qp->hw, &group->gid, group->lid, &call->error);
-    if (result < 0)
-        forget(qp, group);
-    return result;
+    return change_membership(call, qp, group, attach_on_device);
 }
 
 int serve_detach_mcast(struct call *call, const Verbsd__Multicast *request)
@@ -119,5 +152,5 @@ int serve_detach_mcast(struct call *call, const Verbsd__Multicast *request)
         return result;
     if (!membership.found)
         return refuse(&call->error, EINVAL, "the QP is not attached to that multicast group");
-    return detach(membership.qp, membership.found, &call->error);
+    return change_membership(call, membership.qp, membership.found, detach_on_device);
 }

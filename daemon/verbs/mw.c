@@ -30,21 +30,36 @@ static const struct object_class mw_class = {
     .describe = describe_mw,
 };
 
-static int make_window(struct mw *mw, struct pd *pd, struct error *error)
+static int alloc_on_device(struct call *call)
 {
-    struct context *context = pd->object.context;
-    int result = context->ops->alloc_mw(pd->hw, mw->type, &mw->hw, error);
+    struct mw *mw = call->subject;
+    struct pd *pd = (struct pd *)mw->object.owner.to;
+
+    return mw->object.context->ops->alloc_mw(pd->hw, mw->type, &mw->hw, &call->error);
+}
+
+static int dealloc_unlisted(struct call *call)
+{
+    destroy_mw(call->subject, &call->error);
+    return refuse_no_memory(&call->error);
+}
+
+static int reply_allocated(struct call *call, int result)
+{
+    struct mw *mw = call->subject;
+    struct context *context = mw->object.context;
 
     if (result < 0)
-        return result;
+        return call_finish_creation(call, result);
     mw->rkey = mw->hw->rkey;
     mw->key_index = mw->rkey >> 8;
     /* A device can reissue the key of a window that it had to give up; the older one keeps it here.
      */
-    if (keymap_insert(&context->windows, &mw->key_index) != -ENOMEM)
-        return 0;
-    destroy_mw(&mw->object, error);
-    return refuse_no_memory(error);
+    if (keymap_insert(&context->windows, &mw->key_index) == -ENOMEM)
+        return call_run_paused(call, context, NULL, dealloc_unlisted, call_finish_creation);
+    call_finish_creation(call, 0);
+    call->reply.created->rkey = mw->rkey;
+    return 0;
 }
 
 int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request)
@@ -65,8 +80,6 @@ int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request)
     mw->type = request->type;
     mw->object.uses = mw->uses;
     mw->object.use_count = MW_USE_COUNT;
-    result = call_created(call, &mw->object, make_window(mw, pd, &call->error));
-    if (result == 0)
-        call->reply.created->rkey = mw->rkey;
-    return result;
+    call->subject = mw;
+    return call_run_paused(call, mw->object.context, NULL, alloc_on_device, reply_allocated);
 }

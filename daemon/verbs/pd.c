@@ -13,6 +13,13 @@ static const struct object_class pd_class = {
     .destroy = destroy_pd,
 };
 
+static int alloc_on_device(struct call *call)
+{
+    struct pd *pd = call->subject;
+
+    return pd->object.context->ops->alloc_pd(pd->object.context->hw, &pd->hw, &call->error);
+}
+
 int serve_alloc_pd(struct call *call, const Verbsd__Target *request)
 {
     struct context *context;
@@ -21,6 +28,6 @@ int serve_alloc_pd(struct call *call, const Verbsd__Target *request)
 
     if (result < 0 || (result = object_new(&pd_class, &context->object, &pd, &call->error)) < 0)
         return result;
-    return call_created(call, &pd->object,
-                        context->ops->alloc_pd(context->hw, &pd->hw, &call->error));
+    call->subject = pd;
+    return call_run_paused(call, context, NULL, alloc_on_device, call_finish_creation);
 }

@@ -5,6 +5,7 @@
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
+#include "daemon/datapath/qp_command.h"
 #include "daemon/datapath/retire.h"
 #include "daemon/datapath/work_queue.h"
 #include "daemon/verbs/verbs.h"
@@ -28,23 +29,37 @@ void qp_purge_completions(struct qp *qp)
     }
 }
 
+static void stop_qp(struct object *object)
+{
+    struct qp *qp = (struct qp *)object;
+
+    /* Some providers drop a QP's completions with it, and the SRQ's credit would go with them. */
+    if (qp->srq)
+        cq_catch_up(qp->recv_cq);
+}
+
 static int destroy_qp(struct object *object, struct error *error)
 {
     struct qp *qp = (struct qp *)object;
     int result = multicast_detach_all(qp, error);
 
-    /* Some providers drop a QP's completions with it, and the SRQ's credit would go with them. */
-    if (qp->srq)
-        cq_catch_up(qp->recv_cq);
-    if (result < 0 || (result = object->context->ops->destroy_qp(qp->hw, error)) < 0)
-        return result;
+    return result < 0 ? result : object->context->ops->destroy_qp(qp->hw, error);
+}
+
+static void note_destroyed(struct object *object, int result)
+{
+    struct qp *qp = (struct qp *)object;
+
+    multicast_forget_detached(qp);
+    if (result < 0)
+        return;
     qp->hw = NULL;
     qp_purge_completions(qp);
-    return 0;
 }
 
 static void close_queues(struct object *object)
 {
+    qp_command_cancel((struct qp *)object);
     list_remove(&((struct qp *)object)->held.link);
     work_queue_close(&((struct qp *)object)->send);
     work_queue_close(&((struct qp *)object)->recv);
@@ -83,7 +98,9 @@ static const struct object_class qp_class = {
     .resource = RESOURCE_QPS,
     .size = sizeof(struct qp),
     .order = DESTROY_EARLY,
+    .stop = stop_qp,
     .destroy = destroy_qp,
+    .note_destroyed = note_destroyed,
     .abandon = close_queues,
     .release = release_qp,
     .describe = describe_qp,
@@ -103,7 +120,7 @@ static int qp_new(struct call *call, uint64_t owner_handle, enum ibv_qp_type typ
     qp->object.uses = qp->uses;
     qp->object.use_count = ARRAY_SIZE(qp->uses);
     list_init(&qp->groups);
-    *result = qp;
+    call->subject = *result = qp;
     return 0;
 }
 
@@ -161,45 +178,58 @@ static int open_receive_side(struct qp *qp, const Verbsd__CreateQp *request,
     return qp->srq->queue.cq ? refuse(error, EINVAL, "an XRC SRQ cannot be given to a QP") : 0;
 }
 
-static int make_qp(struct qp *qp, const Verbsd__CreateQp *request, struct error *error)
+static int prepare_qp(struct qp *qp, const Verbsd__CreateQp *request, struct device_qp_attr *attr,
+                      struct error *error)
 {
     struct context *context = qp->object.context;
-    struct device_qp_attr attr = {.type = qp->type};
     int result = 0;
 
+    *attr = (struct device_qp_attr){.type = qp->type};
     qp->signals_all = request->sq_sig_all;
     if (qp->type == IBV_QPT_XRC_RECV) {
-        attr.xrcd = ((struct xrcd *)qp->object.owner.to)->hw;
+        attr->xrcd = ((struct xrcd *)qp->object.owner.to)->hw;
     } else {
         qp_cap_from_message(request->cap, &qp->cap);
-        result = open_send_side(qp, request, &attr, error);
+        result = open_send_side(qp, request, attr, error);
         if (result == 0 && qp->type != IBV_QPT_XRC_SEND)
-            result = open_receive_side(qp, request, &attr, error);
+            result = open_receive_side(qp, request, attr, error);
         qp->cap.max_recv_wr = qp->recv.depth;
         qp->cap.max_recv_sge = qp->recv.max_sge;
     }
     if (result == 0)
         result = object_charge(&qp->object, RESOURCE_MAPPINGS,
                                2 * (uint64_t)context->device->mappings_per_queue, error);
-    return result < 0 ? result : context->ops->create_qp(context->hw, &attr, qp, &qp->hw, error);
+    return result;
 }
 
-static int reply_created(struct call *call, struct qp *qp, int result)
+static int create_on_device(struct call *call)
 {
+    struct qp *qp = call->subject;
     struct context *context = qp->object.context;
 
-    if (result == 0) {
-        qp->number = qp->hw->qp_num;
-        /* Two holds on one XRC target share a number; either serves to explain it. */
-        if (keymap_insert(&context->qps, &qp->number) == -ENOMEM) {
-            context->ops->destroy_qp(qp->hw, &call->error);
-            result = refuse_no_memory(&call->error);
-        }
-    }
-    result = call_created(call, &qp->object, result);
-    if (result == 0)
-        call->reply.created->number = qp->number;
-    return result;
+    return context->ops->create_qp(context->hw, &call->saved.qp_attr, qp, &qp->hw, &call->error);
+}
+
+static int destroy_unlisted(struct call *call)
+{
+    destroy_qp(call->subject, &call->error);
+    return refuse_no_memory(&call->error);
+}
+
+static int reply_created(struct call *call, int result)
+{
+    struct qp *qp = call->subject;
+    struct context *context = qp->object.context;
+
+    if (result < 0)
+        return call_finish_creation(call, result);
+    qp->number = qp->hw->qp_num;
+    /* Two holds on one XRC target share a number; either serves to explain it. */
+    if (keymap_insert(&context->qps, &qp->number) == -ENOMEM)
+        return call_run_paused(call, context, NULL, destroy_unlisted, call_finish_creation);
+    call_finish_creation(call, 0);
+    call->reply.created->number = qp->number;
+    return 0;
 }
 
 int serve_create_qp(struct call *call, const Verbsd__CreateQp *request)
@@ -214,25 +244,45 @@ int serve_create_qp(struct call *call, const Verbsd__CreateQp *request)
         type != IBV_QPT_XRC_SEND && type != IBV_QPT_XRC_RECV)
         return refuse(&call->error, EINVAL, "QP type %u is unknown", type);
     result = qp_new(call, type == IBV_QPT_XRC_RECV ? request->xrcd : request->pd, type, &qp);
-    return result < 0 ? result : reply_created(call, qp, make_qp(qp, request, &call->error));
+    if (result < 0)
+        return result;
+    result = prepare_qp(qp, request, &call->saved.qp_attr, &call->error);
+    if (result < 0)
+        return call_finish_creation(call, result);
+    return call_run_paused(call, qp->object.context, NULL, create_on_device, reply_created);
+}
+
+static int open_on_device(struct call *call)
+{
+    struct qp *qp = call->subject;
+    const struct device_ops *ops = qp->object.context->ops;
+    struct ibv_qp_attr *attr = &call->saved.open_qp.attr;
+    int result = ops->open_qp(((struct xrcd *)qp->object.owner.to)->hw, call->saved.open_qp.number,
+                              qp, &qp->hw, &call->error);
+
+    if (result == 0 && ops->query_qp(qp->hw, attr, &call->error) < 0)
+        attr->qp_state = IBV_QPS_RESET;
+    return result;
+}
+
+static int reply_opened(struct call *call, int result)
+{
+    if (result == 0)
+        qp_set_state(call->subject, call->saved.open_qp.attr.qp_state, NULL);
+    return reply_created(call, result);
 }
 
 int serve_open_qp(struct call *call, const Verbsd__OpenQp *request)
 {
-    const struct device_ops *ops;
-    struct ibv_qp_attr attr;
+    struct context *context;
     struct qp *qp;
     int result = qp_new(call, request->xrcd, IBV_QPT_XRC_RECV, &qp);
 
     if (result < 0)
         return result;
-    ops = qp->object.context->ops;
-    if (ops->open_qp)
-        result = ops->open_qp(((struct xrcd *)qp->object.owner.to)->hw, request->qp_num, qp,
-                              &qp->hw, &call->error);
-    else
-        result = context_lacks(qp->object.context, "opening a QP", &call->error);
-    if (result == 0 && ops->query_qp(qp->hw, &attr, &call->error) == 0)
-        qp_set_state(qp, attr.qp_state, NULL);
-    return reply_created(call, qp, result);
+    context = qp->object.context;
+    if (!context->ops->open_qp)
+        return call_finish_creation(call, context_lacks(context, "opening a QP", &call->error));
+    call->saved.open_qp.number = request->qp_num;
+    return call_run_paused(call, context, NULL, open_on_device, reply_opened);
 }

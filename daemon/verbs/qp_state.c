@@ -11,22 +11,31 @@
 
 #define KNOWN_MASK ((IBV_QP_DEST_QPN * 2 - 1) | IBV_QP_RATE_LIMIT)
 
-static int check_paths(const struct qp *qp, const struct ibv_qp_attr *attr, unsigned mask,
-                       struct error *error)
+#define PRIMARY_PKEY_MASK (IBV_QP_PORT | IBV_QP_PKEY_INDEX)
+
+static int check_addresses(struct call *call, const struct ibv_qp_attr *attr, unsigned mask)
 {
-    const struct context *context = qp->object.context;
-    uint8_t port = mask & IBV_QP_PORT ? attr->port_num : qp->path.port;
-    uint16_t pkey_index = mask & IBV_QP_PKEY_INDEX ? attr->pkey_index : qp->path.pkey_index;
     int result = 0;
 
-    if (mask & (IBV_QP_PORT | IBV_QP_PKEY_INDEX))
-        result = fabric_check_pkey(context, port, pkey_index, error);
-    if (result == 0 && (mask & IBV_QP_AV))
-        result = fabric_check_address(qp->object.client, &attr->ah_attr, error);
-    if (result < 0 || !(mask & IBV_QP_ALT_PATH))
-        return result;
-    result = fabric_check_pkey(context, attr->alt_port_num, attr->alt_pkey_index, error);
-    return result < 0 ? result : fabric_check_address(qp->object.client, &attr->alt_ah_attr, error);
+    if (mask & IBV_QP_AV)
+        result = fabric_check_address(call->client, &attr->ah_attr, &call->error);
+    if (result == 0 && (mask & IBV_QP_ALT_PATH))
+        result = fabric_check_address(call->client, &attr->alt_ah_attr, &call->error);
+    return result;
+}
+
+/* Receives may rest in the ring until the device wants them, and must not outlast a reset. */
+static int catch_up_before_reset(struct call *call)
+{
+    struct qp *qp = call->subject;
+
+    if (!(call->saved.modify.mask & IBV_QP_STATE) ||
+        call->saved.modify.attr.qp_state != IBV_QPS_RESET)
+        return 0;
+    work_queue_catch_up(&qp->recv);
+    if (qp->srq)
+        cq_catch_up(qp->recv_cq);
+    return 0;
 }
 
 static int modify_on_device(struct call *call)
@@ -63,6 +72,42 @@ static int note_modified(struct call *call, int result)
     return 0;
 }
 
+static int modify(struct call *call)
+{
+    struct qp *qp = call->subject;
+
+    return call_run_paused(call, qp->object.context, catch_up_before_reset, modify_on_device,
+                           note_modified);
+}
+
+static int read_pkeys(struct call *call)
+{
+    const struct ibv_qp_attr *attr = &call->saved.modify.attr;
+    const struct context *context = ((struct qp *)call->subject)->object.context;
+    int result = 0;
+
+    if (call->saved.modify.mask & PRIMARY_PKEY_MASK)
+        result = context->ops->query_pkey(context->hw, attr->port_num, attr->pkey_index,
+                                          &call->saved.modify.pkey, &call->error);
+    if (result == 0 && (call->saved.modify.mask & IBV_QP_ALT_PATH))
+        result = context->ops->query_pkey(context->hw, attr->alt_port_num, attr->alt_pkey_index,
+                                          &call->saved.modify.alt_pkey, &call->error);
+    return result;
+}
+
+static int modify_if_pkeys_allowed(struct call *call, int result)
+{
+    const struct ibv_qp_attr *attr = &call->saved.modify.attr;
+
+    if (result == 0 && (call->saved.modify.mask & PRIMARY_PKEY_MASK))
+        result = fabric_check_pkey(call->client, call->saved.modify.pkey, attr->pkey_index,
+                                   &call->error);
+    if (result == 0 && (call->saved.modify.mask & IBV_QP_ALT_PATH))
+        result = fabric_check_pkey(call->client, call->saved.modify.alt_pkey, attr->alt_pkey_index,
+                                   &call->error);
+    return result < 0 ? result : modify(call);
+}
+
 int serve_modify_qp(struct call *call, const Verbsd__ModifyQp *request)
 {
     struct ibv_qp_attr *attr = &call->saved.modify.attr;
@@ -81,36 +126,54 @@ int serve_modify_qp(struct call *call, const Verbsd__ModifyQp *request)
         return refuse(&call->error, EOPNOTSUPP, "resizing a QP (IBV_QP_CAP) is not offered");
     if ((mask & IBV_QP_STATE) && (unsigned)attr->qp_state > IBV_QPS_ERR)
         return refuse(&call->error, EINVAL, "QP state %u is unknown", attr->qp_state);
-    result = check_paths(qp, attr, mask, &call->error);
+    result = check_addresses(call, attr, mask);
     if (result < 0)
         return result;
 
-    /* Receives may rest in the ring until the device wants them, and must not outlast a reset. */
-    if ((mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RESET) {
-        work_queue_catch_up(&qp->recv);
-        if (qp->srq)
-            cq_catch_up(qp->recv_cq);
-    }
     call->subject = qp;
     call->saved.modify.mask = mask;
-    return call_run(call,
-                    qp->object.context->device->blocks && (mask & (IBV_QP_AV | IBV_QP_ALT_PATH)),
-                    modify_on_device, note_modified);
+    if (!(mask & (PRIMARY_PKEY_MASK | IBV_QP_ALT_PATH)) || !fabric_restricts_pkeys(call->client))
+        return modify(call);
+    /* Either of the two changes the P_Key, together with the other's present value. */
+    if (!(mask & IBV_QP_PORT))
+        attr->port_num = qp->path.port;
+    if (!(mask & IBV_QP_PKEY_INDEX))
+        attr->pkey_index = qp->path.pkey_index;
+    return call_run(call, qp->object.context->device->blocks, read_pkeys, modify_if_pkeys_allowed);
+}
+
+static int query_on_device(struct call *call)
+{
+    struct qp *qp = call->subject;
+
+    return qp->object.context->ops->query_qp(qp->hw, &call->saved.queried_qp, &call->error);
+}
+
+static int reply_queried(struct call *call, int result)
+{
+    static struct qp_attr_message message;
+    struct ibv_qp_attr *attr = &call->saved.queried_qp;
+    struct qp *qp = call->subject;
+
+    if (result < 0)
+        return result;
+    /* A device that works on the loop has already told why it stopped a QP. */
+    if (attr->qp_state != qp->state)
+        qp_set_state(qp, attr->qp_state,
+                     qp->object.context->device->blocks ? UNEXPLAINED_STOP : NULL);
+    attr->cap = qp->cap;
+    qp_attr_to_message(attr, &message);
+    call_set_reply(call, QP_ATTR, qp_attr, &message.attr);
+    return 0;
 }
 
 int serve_query_qp(struct call *call, const Verbsd__Target *request)
 {
-    static struct ibv_qp_attr attr;
-    static struct qp_attr_message message;
     struct qp *qp;
     int result = call_find(call, request->handle, KIND_QP, &qp);
 
-    if (result < 0 || (result = qp->object.context->ops->query_qp(qp->hw, &attr, &call->error)) < 0)
+    if (result < 0)
         return result;
-    if (attr.qp_state != qp->state)
-        qp_set_state(qp, attr.qp_state, NULL);
-    attr.cap = qp->cap;
-    qp_attr_to_message(&attr, &message);
-    call_set_reply(call, QP_ATTR, qp_attr, &message.attr);
-    return 0;
+    call->subject = qp;
+    return call_run_paused(call, qp->object.context, NULL, query_on_device, reply_queried);
 }

@@ -1,4 +1,4 @@
-"""The rows that are measured on soft0, on this machine."""
+"""The rows that are measured on this machine."""
 
 import os
 import time
@@ -8,11 +8,15 @@ from bench.programs import (daemon, figures_of, measure, paused, perftest_bandwi
                             perftest_latency, private_bytes, program, status_sum, through)
 from bench.results import Figures, Result, in_turns, latency, rate
 from harness import Daemon
+from harness.card import CARD, CardDaemon
+from harness.rpc import Connection
+from harness.verbs import Endpoint
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 CLIENTS, IDLE_QPS, IDLE_SECONDS = 1000, 10000, 5
 PIPELINE = 128
+COMMAND_MS, COMMAND_ROUNDS = 20, 20
 
 
 def on(*cpus: int) -> list[str]:
@@ -129,5 +133,23 @@ def fairness() -> Iterator[Result]:
         yield beside(server, "1 GiB transfers", lambda: measure(server, "writes", GIB, 1))
 
 
+def use_firmware(server: Daemon) -> None:
+    with Connection(server.socket) as connection:
+        for _ in range(COMMAND_ROUNDS):
+            end = Endpoint(connection, CARD)
+            end.to_init()
+            connection.query_qp(handle=end.qp.handle)
+            connection.destroy(handle=end.context)
+
+
+def firmware() -> Iterator[Result]:
+    """On the simulated card."""
+    server = CardDaemon(variant="release")
+    with server:
+        for call in ("create_cq", "create_qp", "modify_qp", "query_qp", "destroy_qp", "destroy_cq"):
+            server.slow(call, COMMAND_MS)
+        yield beside(server, f"a card's {COMMAND_MS} ms commands", lambda: use_firmware(server))
+
+
 GROUPS = {group.__name__: group
-          for group in (requests, writes, memory, pingpong, crowd, scale, fairness)}
+          for group in (requests, writes, memory, pingpong, crowd, scale, fairness, firmware)}

@@ -24,8 +24,6 @@
 
 #define REMOTE_ACCESS (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
 
-#define UNEXPLAINED_STOP "the device stopped the QP, as it does after a bad request from the peer"
-
 struct ibverbs_driver {
     const char *name;
     const char *unsupported; /* or NULL */
@@ -176,8 +174,8 @@ struct ibverbs_qp {
     struct ibverbs_object object;
     struct device_qp base;
     struct ibverbs_cq *send_cq;
-    _Atomic enum ibv_qp_state state; /* as last seen */
-    unsigned receives;               /* with lazy_flush: no more than are outstanding */
+    enum ibv_qp_state state; /* as last seen */
+    unsigned receives;       /* with lazy_flush: no more than are outstanding */
     bool bypassed; /* a send is in send_cq->refused, so later ones go there too, to keep order */
     struct ibverbs_notebook notebook;
     struct list windows;
@@ -283,7 +281,9 @@ void ibverbs_cq_notified(struct ibverbs_cq *cq);
 
 /* qp.c */
 struct ibverbs_qp *ibverbs_find_qp(struct ibverbs_context *context, uint32_t qp_num);
-/* Asks the device whether it has stopped the QP, and if so tells the daemon. */
+/* Has the device asked whether it has stopped the QP, and if so the daemon told. */
+void ibverbs_qp_ask_state(struct ibverbs_qp *qp, const char *reason);
+/* The same after a failed completion, unless the QP's known state accounts for that. */
 void ibverbs_qp_check_state(struct ibverbs_qp *qp, const char *reason);
 /* Moves the QP to ERR. */
 void ibverbs_qp_fail(struct ibverbs_qp *qp, const char *reason);

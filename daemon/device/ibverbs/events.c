@@ -37,7 +37,7 @@ static bool translate(const struct ibv_async_event *raw, struct device_event *ev
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-        ibverbs_qp_check_state(raw->element.qp->qp_context, ibv_event_type_str(raw->event_type));
+        ibverbs_qp_ask_state(raw->element.qp->qp_context, ibv_event_type_str(raw->event_type));
         /* fall through */
     case IBV_EVENT_COMM_EST:
     case IBV_EVENT_SQ_DRAINED:

@@ -3,11 +3,26 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define OFFERED_ACCESS                                                                             \
     (IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND | IBV_ACCESS_OPTIONAL_RANGE)
 /* Accepted, and not passed on: one is a hint, and an iova of 0 has the effect of the other. */
 #define IMPLIED_ACCESS (IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED)
+
+#define LARGEST_MLX_PAGE (UINT64_C(1) << 31)
+
+/*
+ * mlx4 takes a page as large as the address and the bus address agree, however short the region
+ * (mlx4_ib_umem_calc_optimal_mtt_size). Before Linux 5.11, mlx5 takes one as large as both are
+ * aligned, up to the region's length (mlx5_ib_cont_pages).
+ */
+static void describe_pages(const struct ibverbs_driver *driver, struct device_pd *pd)
+{
+    pd->page_within_length = strcmp(driver->name, "mlx5") == 0;
+    if (pd->page_within_length || strcmp(driver->name, "mlx4") == 0)
+        pd->largest_page = LARGEST_MLX_PAGE;
+}
 
 int ibverbs_alloc_pd(struct device_context *base, struct device_pd **made, struct error *error)
 {
@@ -24,6 +39,7 @@ int ibverbs_alloc_pd(struct device_context *base, struct device_pd **made, struc
     }
     ibverbs_object_add(context, &pd->object, IBVERBS_PD);
     pd->base.context = base;
+    describe_pages(context->driver, &pd->base);
     *made = &pd->base;
     return 0;
 }
@@ -52,6 +68,21 @@ static int check_region(const struct device_mr_attr *attr, struct error *error)
     return 0;
 }
 
+/* The kernel compares the offsets in the first page, and no more. */
+static int check_placement(const struct device_pd *pd, const struct device_mr_attr *attr,
+                           struct error *error)
+{
+    uint64_t modulus = device_iova_modulus(pd, attr->iova, attr->length);
+
+    if (!attr->length ||
+        ((uintptr_t)attr->address ^ attr->iova) % modulus < (uint64_t)getpagesize())
+        return 0;
+    return refuse(error, EINVAL,
+                  "%s could reach the wrong pages: the region's mapping and its iova %#" PRIx64
+                  " differ modulo %#" PRIx64,
+                  pd->context->device->name, attr->iova, modulus);
+}
+
 int ibverbs_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, struct device_mr **made,
                    struct error *error)
 {
@@ -59,7 +90,7 @@ int ibverbs_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, stru
     struct ibverbs_mr *mr;
     int result = check_region(attr, error);
 
-    if (result < 0)
+    if (result < 0 || (result = check_placement(pd, attr, error)) < 0)
         return result;
     mr = calloc(1, sizeof(*mr));
     if (!mr)

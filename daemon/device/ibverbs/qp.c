@@ -175,7 +175,6 @@ int ibverbs_modify_qp(struct device_qp *base, const struct ibv_qp_attr *attr, un
     if (!(mask & IBV_QP_STATE))
         return 0;
     qp->state = to;
-    /* No move to RESET takes a path, so this is the loop thread. */
     if (to == IBV_QPS_RESET) {
         qp->receives = 0;
         qp->bypassed = false;
@@ -190,44 +189,65 @@ static bool is_stopped(enum ibv_qp_state state)
     return state == IBV_QPS_ERR || state == IBV_QPS_SQE;
 }
 
-static void observe_state(struct ibverbs_qp *qp, enum ibv_qp_state state, const char *reason)
+/* False unless it is news that the QP has stopped. */
+static bool note_state(struct ibverbs_qp *qp, enum ibv_qp_state state)
+{
+    if (!is_stopped(state) || state == qp->state)
+        return false;
+    qp->state = state;
+    ibverbs_qp_posted(qp); /* for what was posted since it stopped */
+    return true;
+}
+
+static void report_state(struct ibverbs_qp *qp, enum ibv_qp_state state, const char *reason)
 {
     const struct device_host *host = qp->base.context->host;
 
-    if (!is_stopped(state) || state == qp->state)
-        return;
-    qp->state = state;
-    ibverbs_qp_posted(qp); /* for what was posted since it stopped */
-    if (host->qp_failed)
+    if (note_state(qp, state) && host->qp_failed)
         host->qp_failed(qp->base.user, state, reason);
 }
 
-static int query(struct ibverbs_qp *qp, struct ibv_qp_attr *attr, unsigned mask, const char *reason)
+static int query(struct ibverbs_qp *qp, struct ibv_qp_attr *attr, unsigned mask)
 {
     struct ibv_qp_init_attr init;
-    int result;
 
     *attr = (struct ibv_qp_attr){0};
-    result = verbs_status(ibv_query_qp(qp->object.qp, attr, (int)mask, &init));
-    if (result == 0)
-        observe_state(qp, attr->qp_state, reason);
-    return result;
+    return verbs_status(ibv_query_qp(qp->object.qp, attr, (int)mask, &init));
 }
 
 int ibverbs_query_qp(struct device_qp *qp, struct ibv_qp_attr *attr, struct error *error)
 {
-    int result = query(qp_of(qp), attr, STANDARD_ATTRIBUTES, UNEXPLAINED_STOP);
+    int result = query(qp_of(qp), attr, STANDARD_ATTRIBUTES);
 
+    if (result == 0)
+        note_state(qp_of(qp), attr->qp_state);
     return ibverbs_explain(qp->context->device, result, error, "query QP %u", qp->qp_num);
+}
+
+/* A driver that flushes lazily needs these calls in the midst of posting, and has no firmware. */
+static bool leaves_commands_to_host(const struct ibverbs_qp *qp)
+{
+    return qp->base.context->host->query_qp_later &&
+           !context_of(qp->base.context)->driver->lazy_flush;
+}
+
+void ibverbs_qp_ask_state(struct ibverbs_qp *qp, const char *reason)
+{
+    struct ibv_qp_attr attr;
+
+    if (qp->state == IBV_QPS_ERR)
+        return;
+    if (leaves_commands_to_host(qp))
+        qp->base.context->host->query_qp_later(qp->base.user, reason);
+    else if (query(qp, &attr, IBV_QP_STATE) == 0)
+        report_state(qp, attr.qp_state, reason);
 }
 
 /* A failed completion proves nothing by itself: it may date from before a reset. */
 void ibverbs_qp_check_state(struct ibverbs_qp *qp, const char *reason)
 {
-    struct ibv_qp_attr attr;
-
-    if (qp->state != IBV_QPS_ERR)
-        query(qp, &attr, IBV_QP_STATE, reason);
+    if (qp->state != IBV_QPS_RESET && !is_stopped(qp->state))
+        ibverbs_qp_ask_state(qp, reason);
 }
 
 static void move_to_error(struct ibverbs_qp *qp)
@@ -242,8 +262,11 @@ void ibverbs_qp_fail(struct ibverbs_qp *qp, const char *reason)
 {
     if (qp->state == IBV_QPS_ERR)
         return;
-    move_to_error(qp);
-    observe_state(qp, IBV_QPS_ERR, reason);
+    if (leaves_commands_to_host(qp))
+        qp->base.context->host->stop_qp_later(qp->base.user, reason);
+    else
+        move_to_error(qp);
+    report_state(qp, IBV_QPS_ERR, reason);
 }
 
 void ibverbs_qp_posted(struct ibverbs_qp *qp)

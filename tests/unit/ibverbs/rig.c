@@ -94,7 +94,7 @@ int rig_open(void)
 
 struct device_mr *rig_region(struct device_pd *pd, uint64_t length, unsigned access)
 {
-    struct device_mr_attr attr = {&rig, length, REGION_IOVA, access};
+    struct device_mr_attr attr = {(void *)REGION_IOVA, length, REGION_IOVA, access};
     struct device_mr *mr;
 
     assert_ok(rig.ops->reg_mr(pd, &attr, &mr, &rig.error));

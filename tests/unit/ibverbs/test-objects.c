@@ -29,7 +29,7 @@ static void every_error_convention_becomes_a_negative_errno(void **state)
 
 static void registration_names_the_memlock_limit(void **state)
 {
-    struct device_mr_attr attr = {&rig, 1 << 20, REGION_IOVA, 0};
+    struct device_mr_attr attr = {(void *)REGION_IOVA, 1 << 20, REGION_IOVA, 0};
     struct device_mr *mr;
     struct rlimit limit;
 
@@ -201,9 +201,21 @@ static void closing_destroys_what_is_left_in_order(void **state)
                  "dereg_mr dealloc_pd destroy_comp_channel close_device ");
 }
 
+static void misplaced_regions_are_refused(void **state)
+{
+    struct device_mr_attr attr = {(void *)(REGION_IOVA + (1 << 20)), 2 << 20, REGION_IOVA};
+    struct device_mr *mr;
+
+    assert_int_equal(rig.ops->reg_mr(rig.pd, &attr, &mr, &rig.error), -EINVAL);
+    assert_contains(rig.error.text, "differ modulo 0x200000");
+    attr.length = 1 << 20;
+    assert_ok(rig.ops->reg_mr(rig.pd, &attr, &mr, &rig.error));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        MLX5_TEST(misplaced_regions_are_refused),
         MLX5_TEST(every_error_convention_becomes_a_negative_errno),
         MLX5_TEST(registration_names_the_memlock_limit),
         MLX5_TEST(regions_are_registered_under_their_iova),
