@@ -55,6 +55,47 @@ static void keep_cases_of(const char *topics)
     test_count = kept;
 }
 
+static void print_attributes(void **state)
+{
+    struct ibv_port_attr port;
+
+    open_peer(near, NULL);
+    OK(verbsd_query_port(near->connection, near->context, PORT, &port, sizeof(port)));
+    printf("attribute: fw_ver %.*s\n", (int)sizeof(near->limits.fw_ver), near->limits.fw_ver);
+#define SHOW(owner, field, form) printf("attribute: " #field " " form "\n", (long)(owner).field)
+    SHOW(near->limits, vendor_id, "%#lx");
+    SHOW(near->limits, vendor_part_id, "%#lx");
+    SHOW(near->limits, hw_ver, "%#lx");
+    SHOW(near->limits, device_cap_flags, "%#lx");
+    SHOW(near->limits, page_size_cap, "%#lx");
+    SHOW(near->limits, max_mr_size, "%#lx");
+    SHOW(near->limits, phys_port_cnt, "%ld");
+    SHOW(near->limits, max_qp, "%ld");
+    SHOW(near->limits, max_qp_wr, "%ld");
+    SHOW(near->limits, max_sge, "%ld");
+    SHOW(near->limits, max_qp_rd_atom, "%ld");
+    SHOW(near->limits, max_cqe, "%ld");
+    SHOW(near->limits, max_mw, "%ld");
+    SHOW(near->limits, max_srq, "%ld");
+    SHOW(near->limits, max_mcast_grp, "%ld");
+    SHOW(near->limits, atomic_cap, "%ld");
+    SHOW(port, gid_tbl_len, "%ld");
+    SHOW(port, pkey_tbl_len, "%ld");
+    SHOW(port, max_msg_sz, "%ld");
+#undef SHOW
+}
+
+/* What card_report.py needs before it runs the cases. */
+static int describe(void)
+{
+    const struct CMUnitTest query[] = {cmocka_unit_test_teardown(print_attributes, end_case)};
+
+    print_difference_values();
+    for (size_t i = 0; i < test_count; i++)
+        printf("case: %s\n", tests[i].name);
+    return cmocka_run_group_tests(query, NULL, NULL);
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "--differences") == 0) {
@@ -62,11 +103,15 @@ int main(int argc, char **argv)
         return EXIT_SUCCESS;
     }
     if (argc != 3 && argc != 4) {
-        fprintf(stderr, "usage: conformance DEVICE TENANT-SOCKET [PATTERN] | --differences\n");
+        fprintf(stderr, "usage: conformance DEVICE TENANT-SOCKET [PATTERN] | DEVICE --describe | "
+                        "--differences\n");
         return 2;
     }
     device_name = argv[1];
+    if (strcmp(argv[2], "--describe") == 0)
+        return describe();
     other_socket = argv[2];
+    survey = getenv("VERBSD_TEST_SURVEY");
     far_socket = getenv("VERBSD_TEST_FAR_SOCKET");
     by_address = getenv("VERBSD_TEST_BY_ADDRESS");
     if (getenv("VERBSD_TEST_TOPICS"))

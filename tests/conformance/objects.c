@@ -46,9 +46,11 @@ CASE(capabilities_are_those_offered)
     OK(verbsd_query_device_ex(near->connection, near->context, &attr, sizeof(attr)));
     assert_int_equal(attr.orig_attr.node_guid, plain.node_guid);
     assert_int_equal(attr.orig_attr.device_cap_flags, plain.device_cap_flags);
-    assert_int_equal(plain.phys_port_cnt, 1);
-    assert_int_not_equal(plain.atomic_cap, IBV_ATOMIC_NONE);
-    assert_true(plain.device_cap_flags & IBV_DEVICE_MEM_WINDOW);
+    if (!survey) {
+        assert_int_equal(plain.phys_port_cnt, 1);
+        assert_int_not_equal(plain.atomic_cap, IBV_ATOMIC_NONE);
+        assert_true(plain.device_cap_flags & IBV_DEVICE_MEM_WINDOW);
+    }
     assert_int_equal(!!(plain.device_cap_flags & IBV_DEVICE_XRC), on_this_device(XRC) == 0);
     assert_int_equal(attr.completion_timestamp_mask && attr.hca_core_clock,
                      on_this_device(TIMESTAMPS) == 0);
@@ -79,9 +81,10 @@ CASE(queues_have_room_for_real_programs)
     struct verbsd_qp_attr attr = usual_qp(near, IBV_QPT_RC);
     verbsd_cq cq;
 
-    assert_true(limits.max_sge >= 16 && limits.max_srq_sge >= 16 && limits.max_qp >= 4096);
-    assert_true(limits.max_qp_wr >= 16384 && limits.max_srq_wr >= 16384);
-    assert_true(limits.max_cqe >= 32767 && limits.max_qp_rd_atom >= 16);
+    needs(limits.max_sge >= 16 && limits.max_srq_sge >= 16, "16 SGEs");
+    needs(limits.max_qp >= 4096 && limits.max_qp_rd_atom >= 16, "4096 QPs with 16 reads each");
+    needs(limits.max_qp_wr >= 16384 && limits.max_srq_wr >= 16384, "queues of 16384");
+    needs(limits.max_cqe >= 32767, "CQs of 32767");
     create_cq(near, 32767);
     attr.cap.max_send_wr = attr.cap.max_recv_wr = 4096;
     create_qp(near, attr);
@@ -104,13 +107,14 @@ CASE(port_gid_and_pkey)
 
     OK(verbsd_query_port(connection, near->context, PORT, &port, sizeof(port)));
     assert_int_equal(port.state, IBV_PORT_ACTIVE);
-    assert_int_equal(port.active_mtu, IBV_MTU_4096);
+    assert_in_range(port.active_mtu, survey ? IBV_MTU_256 : IBV_MTU_4096, IBV_MTU_4096);
     assert_int_equal(port.link_layer, on_this_device(LINK_LAYER));
     assert_int_equal(port.lid != 0, port.link_layer == IBV_LINK_LAYER_INFINIBAND);
     OK(verbsd_query_gid(connection, near->context, PORT, 0, &entry, sizeof(entry)));
     assert_int_equal(be64toh(entry.gid.global.subnet_prefix), UINT64_C(0xfe80) << 48);
     assert_int_equal(entry.port_num, PORT);
-    assert_int_equal(entry.gid_type, port.lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2);
+    if (!survey || entry.gid_type != IBV_GID_TYPE_ROCE_V1)
+        assert_int_equal(entry.gid_type, port.lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2);
     OK(verbsd_query_pkey(connection, near->context, PORT, 0, &pkey));
     assert_int_equal(be16toh(pkey), 0xffff);
 
@@ -118,7 +122,8 @@ CASE(port_gid_and_pkey)
                                     sizeof(entry)));
     GIVES(-EINVAL, verbsd_query_pkey(connection, near->context, PORT, port.pkey_tbl_len, &pkey));
     GIVES(-EINVAL, verbsd_query_port(connection, near->context, 0, &port, sizeof(port)));
-    GIVES(-EINVAL, verbsd_query_port(connection, near->context, PORT + 1, &port, sizeof(port)));
+    GIVES(-EINVAL, verbsd_query_port(connection, near->context, near->limits.phys_port_cnt + 1,
+                                     &port, sizeof(port)));
 }
 
 CASE(a_region_has_any_offset_and_length)

@@ -60,6 +60,7 @@ CASE(a_chain_of_receives_stops_likewise)
     struct ibv_sge sges[QUEUE_DEPTH + 1];
     const struct ibv_recv_wr *bad = NULL;
 
+    needs(has_wide_requests(near), "16 SGEs and 256 inline bytes");
     connect_new(IBV_QPT_RC);
     for (int i = 0; i <= QUEUE_DEPTH; i++) {
         sges[i] = sge_of(far, i, 1);
@@ -93,6 +94,7 @@ CASE(malformed_requests_are_refused_at_once)
 {
     struct ibv_sge list[MAX_SGE + 1];
 
+    needs(has_wide_requests(near), "16 SGEs and 256 inline bytes");
     for (size_t i = 0; i < ARRAY_SIZE(list); i++)
         list[i] = sge_of(near, 0, 1);
     connect_new(IBV_QPT_RC);

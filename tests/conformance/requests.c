@@ -103,6 +103,7 @@ CASE(send_gathers_and_receive_scatters)
     struct ibv_recv_wr request = {.wr_id = 1, .sg_list = targets, .num_sge = MAX_SGE};
     uint8_t message[MAX_SGE * 200];
 
+    needs(has_wide_requests(near), "16 SGEs and 256 inline bytes");
     connect_new(IBV_QPT_RC);
     scatter(near, sources, MAX_SGE, 200);
     scatter(far, targets, MAX_SGE, 233);
@@ -119,6 +120,7 @@ CASE(write_gathers_and_read_scatters)
     struct ibv_sge list[MAX_SGE];
     uint8_t message[MAX_SGE * 200];
 
+    needs(has_wide_requests(near), "16 SGEs and 256 inline bytes");
     connect_new(IBV_QPT_RC);
     scatter(near, list, MAX_SGE, 200);
     gather(near, list, MAX_SGE, message);
@@ -235,6 +237,7 @@ CASE(inline_data_is_taken_when_posted_and_needs_no_key)
     struct ibv_sge list[] = {{(uintptr_t)bytes, 56, 0}, {(uintptr_t)bytes + 56, 200, 0}};
     uint64_t send, write, wr_id;
 
+    needs(has_wide_requests(near), "16 SGEs and 256 inline bytes");
     connect_new(IBV_QPT_RC);
     memcpy(bytes, near->memory, sizeof(bytes));
     /* With no receive yet, the send is retried long after its source is gone. */

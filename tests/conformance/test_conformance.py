@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -147,6 +149,19 @@ def test_a_device_comes_and_goes(spare_interface, daemon):
         with holder(daemon, "rxe0", "traffic"):
             pass
     await_footprint(daemon, "rxe0", baseline)
+
+
+def test_the_card_report_finds_what_the_device_does(device):
+    """It knows no device by name, so it has to find rxe's side of these by trying."""
+    report = run([sys.executable, FOLDER / "card_report.py", device, "--cases",
+                  "a_receive_one_byte_short|port_gid_and_pkey|multicast_reaches"],
+                 env={**os.environ, "PYTHONPATH": str(FOLDER.parent)}, timeout=120).stdout
+    layer, status = {"soft0": ("INFINIBAND", "LOC_LEN_ERR"),
+                     "rxe0": ("ETHERNET", "LOC_QP_OP_ERR")}[device]
+    assert f"| Link layer | `{layer}` |" in report
+    assert f"| A receive that is too short | `{status}` |" in report
+    assert "| `COMM_EST` | not seen |" in report
+    assert "2 passed, 1 left out" in report and "| max_sge |" in report
 
 
 def test_the_documented_differences_are_those_of_the_suite():

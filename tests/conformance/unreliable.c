@@ -4,7 +4,6 @@
 #include <endian.h>
 
 enum {
-    MTU = 4096,
     MULTICAST_QPN = 0xffffff
 };
 
@@ -65,7 +64,7 @@ CASE(ud_leaves_room_for_the_grh)
     connect_new(IBV_QPT_UD);
     send_datagram(near, far, 0, WR(SEND, TO(far, ah)));
     send_datagram(near, far, 9, WR(SEND, TO(far, ah), .send_flags = IBV_SEND_INLINE));
-    wc = send_datagram(near, far, MTU, WR(SEND_WITH_IMM, TO(far, ah), .imm_data = 5));
+    wc = send_datagram(near, far, near->mtu, WR(SEND_WITH_IMM, TO(far, ah), .imm_data = 5));
     assert_int_equal(wc.wc_flags, IBV_WC_WITH_IMM | (on_this_device(ALWAYS_GRH) ? IBV_WC_GRH : 0));
     assert_int_equal(wc.imm_data, 5);
     assert_int_equal(wc.slid, near->path.dlid);
@@ -147,8 +146,8 @@ CASE(a_qkey_with_its_top_bit_set_means_the_senders_own)
 CASE(a_datagram_over_the_mtu_is_not_sent)
 {
     connect_new(IBV_QPT_UD);
-    receive(far, 0, 2 * MTU);
-    COMPLETES(near, post(near, 0, MTU + 1, WR(SEND, TO(far, create_ah(near, far->path)))),
+    receive(far, 0, 2 * near->mtu);
+    COMPLETES(near, post(near, 0, near->mtu + 1, WR(SEND, TO(far, create_ah(near, far->path)))),
               on_this_device(OVERSIZED_DATAGRAM));
     NO_COMPLETION(far);
 }
@@ -183,7 +182,7 @@ CASE(bad_address_handles_are_refused)
     struct ibv_ah_attr path = far->path;
     verbsd_ah ah;
 
-    path.port_num = PORT + 1;
+    path.port_num = near->limits.phys_port_cnt + 1;
     GIVES(-EINVAL, verbsd_create_ah(near->connection, near->pd, &path, &ah));
 }
 
@@ -220,6 +219,7 @@ static void send_to_group(union ibv_gid group, uint32_t length)
 {
     struct ibv_ah_attr path = near->path;
 
+    leave_out_of_survey("a multicast would leave the port");
     path.is_global = true;
     path.grh.dgid = group;
     path.dlid = MULTICAST_LID;

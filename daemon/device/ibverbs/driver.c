@@ -21,6 +21,22 @@ static const struct ibverbs_driver drivers[] = {
     {.name = "mlx4", .mappings_per_context = 4, .mappings_per_queue = 2, .unbind_needs_mr = true},
     {.name = "mlx5", .mappings_per_context = 16, .mappings_per_queue = 2},
     {
+        .name = "irdma",
+        .mappings_per_context = 2,
+        .mappings_per_queue = 4,
+        .unbind_needs_mr = true,
+    },
+    {
+        .name = "bnxt_re",
+        .unsupported = "the bnxt_re provider follows a null pointer when it flushes a QP that has "
+                       "an SRQ, which would let a client crash the daemon",
+    },
+    {
+        .name = "qedr",
+        .unsupported = "the qedr provider uses a destroyed QP when it polls a completion of it, "
+                       "which would let a client corrupt the daemon's memory",
+    },
+    {
         .name = "siw",
         .unsupported = "siw ignores the address that a region is registered under, so clients' "
                        "addresses would not reach their memory",
@@ -34,8 +50,21 @@ static const struct ibverbs_driver drivers[] = {
 
 static const struct ibverbs_driver unreviewed = {
     .unsupported = "its provider is not one that is known to be safe with addresses from another "
-                   "process (rxe, mlx4 and mlx5 are)",
+                   "process (rxe, mlx4, mlx5 and irdma with RoCE are)",
 };
+
+/* These RDMA drivers hang on a device that belongs to the network driver. */
+static const char *rdma_driver_above(const char *name)
+{
+    static const struct {
+        const char *network, *rdma;
+    } pairs[] = {{"ice", "irdma"}, {"bnxt_en", "bnxt_re"}, {"qede", "qedr"}};
+
+    for (size_t i = 0; i < ARRAY_SIZE(pairs); i++)
+        if (strcmp(name, pairs[i].network) == 0)
+            return pairs[i].rdma;
+    return name;
+}
 
 /* libibverbs does not tell, and a device's own name is the administrator's choice. */
 static void read_driver_name(const struct ibv_device *device, char *name, size_t size)
@@ -49,6 +78,8 @@ static void read_driver_name(const struct ibv_device *device, char *name, size_t
     if (length > 0) {
         target[length] = '\0';
         found = basename(target);
+        if (device->transport_type == IBV_TRANSPORT_IB)
+            found = rdma_driver_above(found);
     }
 
     /* The software devices have no driver of their own there. Only rxe has this attribute. */

@@ -56,7 +56,11 @@ static void only_reviewed_drivers_open(void **state)
         {NULL, "siw", "ignores the address", IBV_TRANSPORT_IWARP},
         {"mlx5_core", "mlx5_core", "known to be safe", IBV_TRANSPORT_IWARP},
         {"hns3", "hns", "daemon's memory", IBV_TRANSPORT_IB},
-        {"bnxt_en", "bnxt_en", "known to be safe", IBV_TRANSPORT_IB},
+        {"ice", "irdma", NULL, IBV_TRANSPORT_IB},
+        {"ice", "ice", "known to be safe", IBV_TRANSPORT_IWARP},
+        {"bnxt_en", "bnxt_re", "null pointer", IBV_TRANSPORT_IB},
+        {"qede", "qedr", "destroyed QP", IBV_TRANSPORT_IB},
+        {"ionic", "ionic", "known to be safe", IBV_TRANSPORT_IB},
         {NULL, "unknown", "known to be safe", IBV_TRANSPORT_IB},
     };
 
