@@ -11,6 +11,8 @@ enum fault_class {
     FAULT_ALLOCATION,
     FAULT_DEVICE,
     FAULT_POLLING, /* device calls whose number depends on timing */
+    FAULT_CARD,    /* a call of libibverbs or librdmacm that is not one of the next */
+    FAULT_CARD_RELEASE,
 };
 
 /* Whether this call, of the function `site`, is to fail. */

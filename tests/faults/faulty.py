@@ -8,7 +8,7 @@ import tempfile
 from harness import Daemon, build_path, wait_until
 from harness.rpc import Connection, by_kind
 
-ALLOCATION, DEVICE, POLLING = 1, 2, 3
+ALLOCATION, DEVICE, POLLING, CARD_CALL, CARD_RELEASE = 1, 2, 3, 4, 5
 
 
 class Control(ctypes.Structure):
@@ -43,20 +43,23 @@ class Control(ctypes.Structure):
 class FaultyDaemon(Daemon):
     """With `blocks`, soft0's slow calls run on workers, as those of a real device do."""
 
-    def __init__(self, blocks=False, log_level="warning", environment=None):
+    def __init__(self, blocks=False, log_level="warning", environment=None, device="soft0"):
         self._control_file = tempfile.NamedTemporaryFile()
         self._control_file.truncate(mmap.PAGESIZE)
         self.control = Control.from_buffer(mmap.mmap(self._control_file.fileno(), mmap.PAGESIZE))
         self.control.blocks = blocks
-        super().__init__(executable=build_path("tests/faults/verbsd-faulty"), soft="only",
+        super().__init__(executable=build_path("tests/faults/verbsd-faulty"),
+                         soft="only" if device == "soft0" else "off",
                          environment={"VERBSD_FAULTS": self._control_file.name,
                                       "VERBSD_LOG_LEVEL": log_level, **(environment or {})})
+        self.device = device
+        self._options["env"]["VERBS_DOUBLE"] = str(self.folder)
 
     def __enter__(self):
         super().__enter__()
         self.observer = Connection(self.socket)
         # The first context of a device that blocks makes libuv open its inotify descriptor.
-        self.observer.destroy(handle=self.observer.open_device(name="soft0").handle)
+        self.observer.destroy(handle=self.observer.open_device(name=self.device).handle)
         self._first_footprint, self._first_charges = self.footprint(), self.charges()
         return self
 

@@ -1,3 +1,10 @@
+# The simulated card and its connection manager, whose calls ask fault_strikes().
+faulty_card = declare_dependency(
+  sources: files('card_hooks.c', 'rdmacm_double.c'),
+  link_args: '-Wl,--wrap=card_call,--wrap=card_call_with,--wrap=card_create,--wrap=card_destroy',
+  dependencies: verbs_double,
+)
+
 hooked = [
   'calloc',
   'epoll_ctl',
@@ -16,5 +23,5 @@ executable(
   daemon_sources,
   files('allocation_hooks.c', 'control.c', 'device_hooks.c'),
   link_args: '-Wl,--wrap=' + ',--wrap='.join(hooked),
-  dependencies: server,
+  dependencies: [faulty_card, server],
 )

@@ -9,6 +9,7 @@ from harness.verbs import (IOVA, PAGE, Access, Buffer, Endpoint, Opcode, QpMask,
                            WcStatus, memfd)
 
 TCP = 0x106
+EVENT_TRIES = 100  # each is a turn of the daemon's loop
 COMM_EST = 4
 MW_BIND_ERR = 6
 ADDR_RESOLVED, ROUTE_RESOLVED, CONNECT_REQUEST, CONNECT_RESPONSE = 0, 2, 4, 5
@@ -44,12 +45,14 @@ def failure_of(end):
         raise Disrupted("a receive was refused")
 
 
-def traffic(connect):
-    near, far = Endpoint(connect()), Endpoint(connect())
+def traffic(connect, device="soft0"):
+    near, far = Endpoint(connect(), device), Endpoint(connect(), device)
     client = near.connection
     far.connection.watch(fd=EventSocket())
     handles = near.create_one_of_each()
     client.query_device(handle=near.context)
+    client.query_port(context=near.context, port_num=1)
+    client.query_gid(context=near.context, port_num=1)
     client.query_pkey(context=near.context, port_num=1)
     near.connect(far)
     client.query_qp(handle=near.qp.handle)
@@ -78,9 +81,9 @@ def traffic(connect):
         near.buffer.handle]
 
 
-def rings_and_sharing(connect):
+def rings_and_sharing(connect, device="soft0"):
     client = connect()
-    end = Endpoint(client)
+    end = Endpoint(client, device)
     arena = Buffer(client)
 
     def ring(page, stride=64):
@@ -106,7 +109,7 @@ def rings_and_sharing(connect):
     target = client.create_qp(qp_type=QpType.XRC_RECV, xrcd=xrcd)
     client.open_qp(xrcd=xrcd, qp_num=target.number)
     client.create_srq(pd=end.pd, xrcd=xrcd, cq=end.cq, attr={"max_wr": 4})
-    client.open_device(name="soft0", fd=EventSocket())
+    client.open_device(name=device, fd=EventSocket())
 
 
 def by_address(connect):
@@ -137,8 +140,15 @@ class CmEnd:
     def new_id(self):
         return self.client.cm_create_id(channel=self.channel, port_space=TCP).handle
 
+    def next_event(self):
+        """The host's events come a little later than the reply, or never if a request was lost."""
+        for _ in range(EVENT_TRIES):
+            if event := self.client.cm_get_event(channel=self.channel):
+                return event
+        raise Disrupted("no event came")
+
     def expect(self, wanted):
-        event = self.client.cm_get_event(channel=self.channel)
+        event = self.next_event()
         if event.event != wanted:
             assert event.status
             raise Disrupted(event.reason)
@@ -157,7 +167,7 @@ class CmEnd:
         return caller
 
 
-def connections(connect):
+def connections(connect, device="soft0"):
     server, user = CmEnd(connect()), CmEnd(connect())
     listener = server.new_id()
     server.client.cm_set_option(id=listener, option=0, value=8)

@@ -46,6 +46,7 @@ def play(daemon, scenario):
             scenario(lambda: stack.enter_context(Retrying(daemon)))
         except Disrupted as disruption:
             assert daemon.control.strikes and " " in str(disruption)
+            assert str(disruption) != "no event came"
         except (EOFError, ConnectionResetError):
             # Only if there is no memory even for the reason.
             assert daemon.control.strikes and daemon.control.fault_class == ALLOCATION

@@ -43,6 +43,8 @@ static const struct rule {
     uint64_t value;
 } rules[] = {
     {"share_buffer", "fd", FIXED, MEMORY},
+    {"share_file", "fd", FIXED, MEMORY},
+    {"share_address_space", "fd", FIXED, MEMORY},
     {"open_xrcd", "fd", OPTIONAL},
     {"attach_wake_page", "fd", FIXED, DOORBELL},
     {"open_device", "fd", FIXED, EVENT_SOCKET},
@@ -68,6 +70,8 @@ static const struct rule {
     {NULL, "buffer", HANDLE, KIND_BUFFER},
     {NULL, "pd", HANDLE, KIND_PD},
     {NULL, "mr", HANDLE, KIND_MR},
+    {NULL, "first", HANDLE, KIND_MR},
+    {NULL, "second", HANDLE, KIND_MR},
     {NULL, "mw", HANDLE, KIND_MW},
     {NULL, "ah", HANDLE, KIND_AH},
     {NULL, "xrcd", HANDLE, KIND_XRCD},
@@ -112,6 +116,9 @@ static const struct rule {
     {NULL, "qp_type", CHOSEN, IBV_QPT_RC},
     {"extents", "offset", FIXED, AT_DATA},
     {"extents", "length", FIXED, PEER_MEMORY_SIZE - AT_DATA},
+    {"reg_range", "address", FIXED, AT_DATA},
+    {"reg_range", "length", FIXED, PEER_MEMORY_SIZE - AT_DATA},
+    {"reg_range", "access", CHOSEN, 0x1f},
     {NULL, "iova", FIXED, IOVA},
     {NULL, "access", FIXED, 0x1f},
     {NULL, "qp_access_flags", FIXED, 0xe},
@@ -167,7 +174,8 @@ static void *allocate(size_t size)
 }
 
 /* Not strcmp(), which the fuzzer would take for the daemon's and learn from. */
-static bool same(const char *left, const char *right)
+__attribute__((no_sanitize("address", "undefined"))) static bool same(const char *left,
+                                                                      const char *right)
 {
     while (*left && *left == *right)
         left++, right++;
@@ -211,18 +219,34 @@ static uint64_t spoil(struct input *input, uint64_t value)
     return input_number(input) + (how % 4 == 2 ? value : 0);
 }
 
+/* Both names are constants, so their addresses can stand for them. NULL if there is no rule. */
+static const struct rule *find_rule(const char *parent, const char *field)
+{
+    static struct known {
+        const char *parent, *field;
+        const struct rule *rule;
+    } cache[8191];
+    struct known *known = &cache[((uintptr_t)parent * 131 + (uintptr_t)field) % ARRAY_SIZE(cache)];
+
+    if (known->parent == parent && known->field == field)
+        return known->rule;
+    *known = (struct known){parent, field};
+    for (const struct rule *rule = rules; !known->rule && rule < rules + ARRAY_SIZE(rules); rule++)
+        if (same(rule->field, field) && (!rule->parent || same(rule->parent, parent)))
+            known->rule = rule;
+    return known->rule;
+}
+
 static uint64_t value_for(struct composer *composer, const char *parent, const char *field,
                           uint64_t value)
 {
+    const struct rule *rule = find_rule(parent, field);
+
     for (const struct setting *setting = composer->settings; setting && setting->field; setting++)
         if (same(setting->field, field))
             return setting->value;
-    for (const struct rule *rule = rules; rule < rules + ARRAY_SIZE(rules); rule++) {
-        if (same(rule->field, field) && (!rule->parent || same(rule->parent, parent))) {
-            value = follow(composer, rule);
-            break;
-        }
-    }
+    if (rule)
+        value = follow(composer, rule);
     composer->field_count++;
     for (size_t i = 0; i < MAX_SPOILED; i++)
         if (composer->spoiled[i] == composer->field_count)
@@ -263,7 +287,8 @@ static void fill_field(struct composer *composer, const char *parent,
     } else if (field->type == PROTOBUF_C_TYPE_BYTES) {
         *(ProtobufCBinaryData *)member = make_bytes(composer->input, field->name, value);
     } else if (field->type == PROTOBUF_C_TYPE_STRING) {
-        *(void **)member = value ? (void *)make_bytes(composer->input, "", value).data : "soft0";
+        *(void **)member =
+            value ? (void *)make_bytes(composer->input, "", value).data : HOST_DEVICE;
     } else if (field->type == PROTOBUF_C_TYPE_UINT64) {
         *(uint64_t *)member = value;
     } else {

@@ -113,11 +113,17 @@ static void pause_and_read(struct peer *peer, struct input *input)
     peer_read_events(peer);
 }
 
+static void fail_card_call(struct peer *peer, struct input *input)
+{
+    host_fail_card_call(input_byte(input) % 32);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static void (*const actions[16])(struct peer *, struct input *) = {
-        send_pipelined, send_damaged, send_raw_frame, send_noise,     furnish,
-        reconnect_qp,   shake_hands,  receive,        pause_and_read,
+        send_pipelined, send_damaged,         send_raw_frame, send_noise,
+        furnish,        reconnect_qp,         shake_hands,    receive,
+        pause_and_read, scene_register_range, fail_card_call,
     };
     struct input input = {data, size};
 

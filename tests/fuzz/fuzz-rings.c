@@ -139,6 +139,14 @@ static void send_request(struct player *player, struct input *input)
     draft_call(player->peer, compose_any(player->peer, input));
 }
 
+static void change_memory_or_card(struct player *player, struct input *input)
+{
+    if (ON_CARD)
+        host_fail_card_call(input_byte(input) % 8);
+    else
+        scene_register_range(player->peer, input);
+}
+
 static void reconnect(struct player *player, struct input *input)
 {
     scene_connect(player->peer, player->flags, player->remote_qp);
@@ -173,8 +181,9 @@ static struct player join(struct peer *peer, uint8_t flags)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static void (*const actions[16])(struct player *, struct input *) = {
-        poll_and_arm, spoil_header,   spoil_anything, kick_anything, send_request, send_request,
-        reconnect,    pause_and_read, post_receive,   post_receive,  post_receive,
+        poll_and_arm, spoil_header, spoil_anything, kick_anything,
+        send_request, send_request, reconnect,      pause_and_read,
+        post_receive, post_receive, post_receive,   change_memory_or_card,
     };
     struct input input = {data, size};
     uint8_t flags = input_byte(&input);

@@ -3,15 +3,20 @@
 import argparse
 import base64
 import hashlib
+import json
+import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / "build/fuzz/tests/fuzz"
+ROOT = HERE.parents[1]
+BUILD = ROOT / "build/fuzz/tests/fuzz"
+COUNTING_BUILD = ROOT / "build/coverage/tests/fuzz"
 # The longest input of each, in bytes.
-TARGETS = {"config": 1024, "requests": 384, "rings": 384}
+TARGETS = {"config": 1024, "requests": 384, "rings": 384, "card-requests": 384, "card-rings": 384}
 
 
 def corpus_file(target):
@@ -35,6 +40,31 @@ def save(target, folder):
     corpus_file(target).write_bytes(b"\n".join(lines) + b"\n")
 
 
+def print_coverage(targets):
+    """Replays what the fuzzers have kept, in a build that counts lines."""
+    programs = [COUNTING_BUILD / f"fuzz-{target}" for target in targets]
+    with tempfile.TemporaryDirectory() as folder:
+        for target, program in zip(targets, programs):
+            subprocess.run([program, *(BUILD / "corpus" / target).iterdir()], check=True,
+                           env={**os.environ, "LLVM_PROFILE_FILE": f"{folder}/{target}.raw"},
+                           stderr=subprocess.DEVNULL)
+        subprocess.run(["llvm-profdata", "merge", "-o", f"{folder}/all",
+                        *Path(folder).glob("*.raw")], check=True)
+        export = json.loads(subprocess.check_output(
+            ["llvm-cov", "export", "-summary-only", f"-instr-profile={folder}/all", programs[0],
+             *(f"-object={program}" for program in programs[1:])]))
+    covered, lines = Counter(), Counter()
+    for file in export["data"][0]["files"]:
+        path = Path(os.path.relpath(os.path.normpath(file["filename"]), ROOT))
+        if path.parts[0] == "daemon":
+            for name in str(path.parent), "total":
+                covered[name] += file["summary"]["lines"]["covered"]
+                lines[name] += file["summary"]["lines"]["count"]
+    print(f"Lines reached by {', '.join(targets)}:")
+    for name in sorted(+lines):
+        print(f"{name:24} {covered[name]:6} of {lines[name]:6} {covered[name] / lines[name]:5.0%}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="./dev fuzz", description=__doc__)
     parser.add_argument("target", nargs="?", choices=[*TARGETS, "all"], default="all")
@@ -43,15 +73,19 @@ def main():
     options = parser.parse_args()
     if options.seconds < 1:
         parser.error("seconds must be at least 1")
-    for target in TARGETS if options.target == "all" else [options.target]:
+    targets = list(TARGETS) if options.target == "all" else [options.target]
+    for target in targets:
         folder = BUILD / "corpus" / target
         unpack(target, folder)
+        # The entropic schedule's bookkeeping took a quarter of the time.
         if subprocess.call([BUILD / f"fuzz-{target}", f"-max_total_time={options.seconds}",
                             f"-max_len={TARGETS[target]}", "-len_control=0", "-timeout=120",
+                            "-entropic=0",
                             "-print_final_stats=1", f"-artifact_prefix={BUILD}/{target}-", folder]):
             return 1
         if options.save:
             save(target, folder)
+    print_coverage(targets)
     return 0
 
 

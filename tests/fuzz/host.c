@@ -3,23 +3,34 @@
 #include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/engine.h"
+#include "daemon/memory/address_space.h"
 #include "daemon/server/connection.h"
 #include "proto/frame.h"
+#include "tests/double/card.h"
+#include "tests/faults/control.h"
 #include "tests/fuzz/fuzzer.h"
 
 #include <endian.h>
 #include <fcntl.h>
+#include <sanitizer/asan_interface.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAX_TURNS 100000
 #define CLOCK_TICK_NS (12 * NS_PER_US)
 
+#if ON_CARD
+#define SOFT_MODE "off"
+#else
+#define SOFT_MODE "only"
+#endif
+
 static const char configuration[] =
-    "[daemon]\nsoft = only\nlog_level = error\n"
+    "[daemon]\nsoft = " SOFT_MODE "\nlog_level = error\n"
     "[quota]\nregistered_bytes = 4M\nqueue_bytes = 16M\n"
     "[tenant tight]\ngid_indexes = 0\npkeys = 0xffff\ntraffic_classes = 0\n"
     "contexts = 2\npds = 2\nmrs = 2\nqps = 2\ncqs = 2\ncm_ids = 3\nmulticast_groups = 1\n"
@@ -31,11 +42,50 @@ struct recent shared_numbers[NUMBER_COUNT];
 static uint64_t now_ns = NS_PER_S;
 static uv_work_t *jobs[2 * CREW_SEATS];
 static size_t job_count;
+static uint32_t last_card_number;
+static unsigned calls_until_fault; /* or 0 for no fault */
+
+DECLARE_HOOK(address_space_check_file);
+DECLARE_HOOK(card_new_number);
 
 int real_clock_gettime(clockid_t clock, struct timespec *time) __asm__("__real_clock_gettime");
 int read_clock(clockid_t clock, struct timespec *time) __asm__("__wrap_clock_gettime");
 int queue_job(uv_loop_t *loop, uv_work_t *request, uv_work_cb work,
               uv_after_work_cb done) __asm__("__wrap_uv_queue_work");
+
+/* A large quarantine has each input fault in fresh pages. This still holds all that one frees. */
+const char *__asan_default_options(void) /* NOLINT(bugprone-reserved-identifier) */
+{
+    return "quarantine_size_mb=16:malloc_context_size=8";
+}
+
+/*
+ * A client's memfd stands for its address space, with offsets as addresses. No process's memory is
+ * ever opened, so no address that an input makes up can reach one.
+ */
+int hook_address_space_check_file(int fd, struct error *error)
+{
+    struct stat status;
+
+    if (fstat(fd, &status) == 0 && status.st_size == PEER_MEMORY_SIZE)
+        return 0;
+    return real_address_space_check_file(fd, error);
+}
+
+uint32_t hook_card_new_number(void)
+{
+    return ++last_card_number;
+}
+
+bool fault_strikes(enum fault_class class, const char *site)
+{
+    return class == FAULT_CARD && calls_until_fault && --calls_until_fault == 0;
+}
+
+void host_fail_card_call(unsigned after)
+{
+    calls_until_fault = after + 1;
+}
 
 int read_clock(clockid_t clock, struct timespec *time)
 {
@@ -79,6 +129,7 @@ static void start(void)
 
     require(config_parse("built in", configuration, strlen(configuration), &config, &error) == 0,
             "%s", error.text);
+    setenv("VERBS_DOUBLE", CARD_FOLDER, 1);
     settings_adopt(config);
     tasks_start();
     require(engine_start() == 0, "the engine does not start");
@@ -99,6 +150,8 @@ void host_begin(void)
     if (!settings())
         start();
     require(devices_start() == 0, "soft0 does not start");
+    last_card_number = 0x40;
+    calls_until_fault = 0;
     memset(shared_numbers, 0, sizeof(shared_numbers));
 }
 

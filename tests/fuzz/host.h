@@ -1,6 +1,7 @@
 /*
- * The daemon inside the fuzzer, on soft0 alone, and its clients. There is one thread and a clock
- * that counts its readings, so that an input does the same each time.
+ * The daemon inside the fuzzer, and its clients. It has soft0 alone or, with ON_CARD, the simulated
+ * card alone. There is one thread and a clock that counts its readings, so that an input does the
+ * same each time.
  */
 #pragma once
 
@@ -8,6 +9,8 @@
 #include "proto/verbsd.pb-c.h"
 
 #include <stdbool.h>
+
+#define HOST_DEVICE (ON_CARD ? "card0" : "soft0")
 
 /* The last is a tenant with small quotas. */
 #define PEER_COUNT 3
@@ -50,6 +53,8 @@ void host_begin(void);
 void host_end(void);
 void host_turn(void);
 void host_skip_time(uint64_t nanoseconds);
+/* Lets so many calls of the card pass, and fails the next. Destroying never fails. */
+void host_fail_card_call(unsigned after);
 
 /* Connects, without a hello. */
 void peer_connect(struct peer *peer);

@@ -1,4 +1,6 @@
 host_sources = files('compose.c', 'host.c', 'scene.c')
+# The simulated card keeps its stand-in for sysfs there.
+card_folder = '-DCARD_FOLDER="@0@"'.format(meson.current_build_dir())
 
 if not get_option('fuzz')
   # Never built: it tells clang-tidy how to read these files.
@@ -6,6 +8,7 @@ if not get_option('fuzz')
     'fuzz-lint',
     host_sources,
     files('fuzz-config.c', 'fuzz-requests.c', 'fuzz-rings.c'),
+    c_args: [card_folder, '-DON_CARD=0'],
     dependencies: server,
     build_by_default: false,
   )
@@ -14,25 +17,27 @@ endif
 
 # Only the daemon's branches guide the fuzzers, and count as coverage.
 unguided = '-fno-sanitize=fuzzer-no-link'
+hooked = ['address_space_check_file', 'card_new_number', 'clock_gettime', 'uv_queue_work']
 
-fuzz_host = static_library(
-  'fuzz-host',
-  host_sources,
-  c_args: unguided,
-  dependencies: server,
-)
-fuzz_server = declare_dependency(
-  link_whole: fuzz_host,
-  link_args: '-Wl,--wrap=clock_gettime,--wrap=uv_queue_work',
-  dependencies: server,
-)
-
-foreach name, subject : {'config': config, 'requests': fuzz_server, 'rings': fuzz_server}
+fuzzers = [
   executable(
-    'fuzz-' + name,
-    'fuzz-@0@.c'.format(name),
+    'fuzz-config',
+    'fuzz-config.c',
     c_args: unguided,
     link_args: '-fsanitize=fuzzer',
-    dependencies: subject,
-  )
+    dependencies: config,
+  ),
+]
+foreach prefix, on_card : {'': '0', 'card-': '1'}
+  foreach name : ['requests', 'rings']
+    fuzzers += executable(
+      'fuzz-' + prefix + name,
+      'fuzz-@0@.c'.format(name),
+      host_sources,
+      c_args: [unguided, card_folder, '-DON_CARD=' + on_card],
+      link_args: ['-fsanitize=fuzzer', '-Wl,--wrap=' + ',--wrap='.join(hooked)],
+      dependencies: [faulty_card, server],
+    )
+  endforeach
 endforeach
+alias_target('fuzzers', fuzzers)

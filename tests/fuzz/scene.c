@@ -103,6 +103,13 @@ bool scene_connect(struct peer *peer, uint8_t flags, uint32_t remote_qp)
            walk(peer, latest(peer, KIND_QP), type, is_patient, recent_at(numbers, 1));
 }
 
+void scene_register_range(struct peer *peer, struct input *input)
+{
+    ask(peer, "share_address_space");
+    if (draft_call(peer, compose(peer, "reg_range", NULL, input)) && (input_byte(input) & 1))
+        ask(peer, "exchange_keys", {"second", recent_at(&peer->handles[KIND_MR], 1)});
+}
+
 void scene_handshake(struct peer *server, struct peer *client, bool is_datagram, unsigned steps)
 {
     static const struct {

@@ -23,5 +23,8 @@ void scene_greet(struct peer *peer);
 bool scene_furnish(struct peer *peer, uint8_t flags);
 /* Takes the latest QP through RESET to RTS. */
 bool scene_connect(struct peer *peer, uint8_t flags, uint32_t remote_qp);
+/* A region that is reached by address becomes the latest; it may take the keys of the one before.
+ */
+void scene_register_range(struct peer *peer, struct input *input);
 /* The first `steps` of connecting two new ids. */
 void scene_handshake(struct peer *server, struct peer *client, bool is_datagram, unsigned steps);
