@@ -1,4 +1,5 @@
 /* Keys, windows, and who is told what about a refusal. */
+#include "daemon/device/soft/context.h"
 #include "tests/unit/soft/rig.h"
 
 #include <stdio.h>
@@ -190,6 +191,23 @@ static void a_queued_bind_outlives_its_window_and_its_region(void **state)
     assert_says(expect(b, IBV_WC_MW_BIND_ERR).reason, "deregistered");
 }
 
+static void a_queued_bind_does_not_take_the_next_region_of_that_number(void **state)
+{
+    connect_to_bob(BOB);
+
+    struct device_mr_attr region = {
+        .address = b->buffer, .length = BUFFER_SIZE, .iova = b->iova, .access = ALL_RIGHTS};
+    uint32_t old_key = b->mr->lkey;
+
+    post_bind(new_window(IBV_MW_TYPE_2), 1, 16, 0);
+    assert_ok(ops->dereg_mr(b->mr, &error));
+    /* As it is after 16 million more registrations. */
+    soft_device_of(b->context)->keys.latest = (old_key >> 8) - 1;
+    assert_ok(ops->reg_mr(b->pd, &region, &b->mr, &error));
+    assert_int_equal(b->mr->lkey >> 8, old_key >> 8);
+    assert_says(expect(b, IBV_WC_MW_BIND_ERR).reason, "deregistered");
+}
+
 static void atomics_return_the_old_value_and_need_alignment(void **state)
 {
     connect_to_bob(ALICE);
@@ -223,6 +241,7 @@ int main(void)
         RIG_TEST(a_type_1_window_guards_each_byte),
         RIG_TEST(a_type_2_window_serves_one_qp_until_invalidated),
         RIG_TEST(a_queued_bind_outlives_its_window_and_its_region),
+        RIG_TEST(a_queued_bind_does_not_take_the_next_region_of_that_number),
         RIG_TEST(atomics_return_the_old_value_and_need_alignment),
     };
 
