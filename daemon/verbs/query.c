@@ -53,60 +53,92 @@ int serve_query_device(struct call *call, const Verbsd__Target *request)
     return 0;
 }
 
-static int find_port(struct call *call, const Verbsd__QueryPort *request, struct context **context)
+static int query_port_with(struct call *call, const Verbsd__QueryPort *request, call_work *work,
+                           call_finish *finish)
 {
+    struct context *context;
+    int result;
+
     if (request->port_num > UINT8_MAX)
         return refuse(&call->error, EINVAL, "there is no port %u", request->port_num);
-    return call_find(call, request->context, KIND_CONTEXT, context);
+    result = call_find(call, request->context, KIND_CONTEXT, &context);
+    if (result < 0)
+        return result;
+    call->subject = context;
+    call->saved.port.number = request->port_num;
+    call->saved.port.index = request->index;
+    return call_run(call, context->device->blocks, work, finish);
+}
+
+static int read_port(struct call *call)
+{
+    struct context *context = call->subject;
+
+    return context->ops->query_port(context->hw, call->saved.port.number, &call->saved.port.attr,
+                                    &call->error);
+}
+
+static int reply_port(struct call *call, int result)
+{
+    static Verbsd__PortAttr message;
+
+    if (result < 0)
+        return result;
+    port_attr_to_message(&call->saved.port.attr, &message);
+    call_set_reply(call, PORT_ATTR, port_attr, &message);
+    return 0;
 }
 
 int serve_query_port(struct call *call, const Verbsd__QueryPort *request)
 {
-    static Verbsd__PortAttr message;
-    struct ibv_port_attr attr;
-    struct context *context;
-    int result = find_port(call, request, &context);
+    return query_port_with(call, request, read_port, reply_port);
+}
 
-    if (result == 0)
-        result = context->ops->query_port(context->hw, request->port_num, &attr, &call->error);
+static int read_gid(struct call *call)
+{
+    struct context *context = call->subject;
+
+    return context->ops->query_gid(context->hw, call->saved.port.number, call->saved.port.index,
+                                   &call->saved.port.gid, &call->error);
+}
+
+static int reply_gid(struct call *call, int result)
+{
+    static Verbsd__GidEntry message;
+    uint32_t index = call->saved.port.index;
+
     if (result < 0)
         return result;
-    port_attr_to_message(&attr, &message);
-    call_set_reply(call, PORT_ATTR, port_attr, &message);
+    /* As good as empty, so that a program that searches the table finds one that it may use. */
+    if (!config_allows(settings(), &call->client->identity, FABRIC_GID_INDEX, index))
+        return refuse(&call->error, ENODATA, "GID index %u is not among the tenant's gid_indexes",
+                      index);
+    gid_entry_to_message(&call->saved.port.gid, &message);
+    call_set_reply(call, GID_ENTRY, gid_entry, &message);
     return 0;
 }
 
 int serve_query_gid(struct call *call, const Verbsd__QueryPort *request)
 {
-    static struct ibv_gid_entry entry;
-    static Verbsd__GidEntry message;
-    struct context *context;
-    int result = find_port(call, request, &context);
+    return query_port_with(call, request, read_gid, reply_gid);
+}
 
+static int read_pkey(struct call *call)
+{
+    struct context *context = call->subject;
+
+    return context->ops->query_pkey(context->hw, call->saved.port.number, call->saved.port.index,
+                                    &call->saved.port.pkey, &call->error);
+}
+
+static int reply_pkey(struct call *call, int result)
+{
     if (result == 0)
-        result = context->ops->query_gid(context->hw, request->port_num, request->index, &entry,
-                                         &call->error);
-    if (result < 0)
-        return result;
-    /* As good as empty, so that a program that searches the table finds one that it may use. */
-    if (!config_allows(settings(), &call->client->identity, FABRIC_GID_INDEX, request->index))
-        return refuse(&call->error, ENODATA, "GID index %u is not among the tenant's gid_indexes",
-                      request->index);
-    gid_entry_to_message(&entry, &message);
-    call_set_reply(call, GID_ENTRY, gid_entry, &message);
-    return 0;
+        call_set_reply(call, PKEY, pkey, be16toh(call->saved.port.pkey));
+    return result;
 }
 
 int serve_query_pkey(struct call *call, const Verbsd__QueryPort *request)
 {
-    struct context *context;
-    __be16 pkey;
-    int result = find_port(call, request, &context);
-
-    if (result == 0)
-        result = context->ops->query_pkey(context->hw, request->port_num, request->index, &pkey,
-                                          &call->error);
-    if (result == 0)
-        call_set_reply(call, PKEY, pkey, be16toh(pkey));
-    return result;
+    return query_port_with(call, request, read_pkey, reply_pkey);
 }

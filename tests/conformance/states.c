@@ -70,7 +70,7 @@ CASE(values_out_of_range_are_refused)
     struct ibv_qp_attr attr = attributes_towards(near, IBV_QPS_INIT);
 
     create_qp(near, usual_qp(near, IBV_QPT_RC));
-    attr.port_num = PORT + 1;
+    attr.port_num = near->limits.phys_port_cnt + 1;
     GIVES(-EINVAL, modify(attr, required_mask(IBV_QPT_RC, IBV_QPS_INIT)));
     step_to(near, near, IBV_QPS_INIT);
     attr = attributes_towards(near, IBV_QPS_RTR);

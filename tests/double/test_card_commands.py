@@ -52,6 +52,8 @@ def commands(own):
     datagram = own.create_qp(qp_type=QpType.UD).handle
     target = own.connection.create_qp(qp_type=QpType.XRC_RECV, xrcd=made["xrcd"])
     cap = {"max_send_wr": 1, "max_recv_wr": 1}
+    for query in ("query_port", "query_pkey"):
+        yield query, query, {"context": own.context, "port_num": 1}
     yield "alloc_pd", "alloc_pd", {"handle": own.context}
     yield "alloc_mw", "alloc_mw", {"pd": own.pd, "type": 1}
     yield "create_cq", "create_cq", {"context": own.context, "cqe": 1}

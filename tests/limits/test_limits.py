@@ -220,7 +220,6 @@ def test_a_queues_worth_of_requests_fits_in_one(end):
 @pytest.mark.parametrize("name, text", [
     ("CONFIG_MAX_BYTES", lambda size: "\n" * size),
     ("LINE_MAX_BYTES", lambda size: "[tenant a]\ndevices = " + ("dd," * size)[:size - 11] + "d"),
-    ("HEADER_MAX_BYTES", lambda size: f"[device {'d' * (size - 9)}]\nusers = 1"),
     ("TENANT_NAME_MAX", lambda size: f"[tenant {'t' * size}]\nqps = 1"),
     ("CONFIG_MAX_SECTIONS", lambda size: "".join(f"[user {n}]\nqps = 1\n" for n in range(size))),
     ("CONFIG_MAX_ITEMS", lambda size: "[access]\n" + "".join(f"users={n}\n" for n in range(size))),

@@ -141,7 +141,7 @@ struct ibverbs_mw {
 struct ibverbs_cq {
     struct ibverbs_object object;
     struct device_cq base;
-    uint64_t timestamps; /* IBV_WC_EX_WITH_*; with any, `object.cq` is an extended CQ */
+    uint64_t fields; /* IBV_WC_EX_WITH_*; with any, `object.cq` is an extended CQ */
     bool armed;
     unsigned spare, hidden; /* entries beyond those asked for, and how many are spoken for */
     struct list refused;    /* notes of requests that the provider would not take in any form */

@@ -55,11 +55,11 @@ static struct ibv_cq *create_verbs_cq(const struct ibverbs_context *context, str
         .cq_context = cq,
         .channel = context->channel,
         .comp_vector = attr->comp_vector,
-        .wc_flags = IBV_WC_STANDARD_FLAGS | cq->timestamps,
+        .wc_flags = IBV_WC_STANDARD_FLAGS | cq->fields,
     };
     struct ibv_cq_ex *extended;
 
-    if (!cq->timestamps)
+    if (!cq->fields)
         return ibv_create_cq(context->verbs, (int)init.cqe, cq, init.channel,
                              (int)init.comp_vector);
     extended = ibv_create_cq_ex(context->verbs, &init);
@@ -67,7 +67,7 @@ static struct ibv_cq *create_verbs_cq(const struct ibverbs_context *context, str
         init.wc_flags &= ~(uint64_t)DISPLACED_FLAGS;
         extended = ibv_create_cq_ex(context->verbs, &init);
     }
-    cq->timestamps = init.wc_flags;
+    cq->fields = init.wc_flags;
     return extended ? ibv_cq_ex_to_cq(extended) : NULL;
 }
 
@@ -86,7 +86,7 @@ int ibverbs_create_cq(struct device_context *base, const struct device_cq_attr *
     if (!cq)
         return refuse_no_memory(error);
     cq->spare = (unsigned)result;
-    cq->timestamps = attr->wc_flags & TIMESTAMP_FLAGS;
+    cq->fields = attr->wc_flags & TIMESTAMP_FLAGS;
     result = verbs_create(cq->object.cq, create_verbs_cq(context, cq, attr));
     if (result < 0) {
         free(cq);
@@ -224,7 +224,7 @@ static int read_timed(struct ibverbs_cq *cq, unsigned count, struct device_wc *c
     if (result != 0)
         return result == ENOENT ? 0 : -EIO;
     do
-        completions[found++] = read_current(extended, cq->timestamps);
+        completions[found++] = read_current(extended, cq->fields);
     while (found < count && ibv_next_poll(extended) == 0);
     ibv_end_poll(extended);
     return (int)found;
@@ -322,7 +322,7 @@ int ibverbs_poll_cq(struct device_cq *base, unsigned count, struct device_wc *co
     ibverbs_notes_free(&cq->reported);
     while (filled < count) {
         unsigned wanted = MIN(count - filled, POLL_CHUNK);
-        int found = (cq->timestamps ? read_timed : read_plain)(cq, wanted, completions + filled);
+        int found = (cq->fields ? read_timed : read_plain)(cq, wanted, completions + filled);
 
         if (found < 0)
             return filled > 0 ? (int)filled : found;

@@ -151,7 +151,11 @@ static int post_bind(struct ibverbs_qp *qp, const struct device_send_wr *wr,
                      struct ibv_send_wr *request)
 {
     struct ibv_mw *mw = mw_of(wr->bind.mw)->object.mw;
-    struct ibv_mr no_region = {.context = mw->context, .pd = mw->pd};
+    /* irdma reads fields of its own that follow; zeroes mean an ordinary region. */
+    struct {
+        struct ibv_mr mr;
+        char provider_fields[64];
+    } no_region = {.mr = {.context = mw->context, .pd = mw->pd}};
     struct ibv_mw_bind bind = {.wr_id = request->wr_id, .send_flags = request->send_flags};
     uint32_t rkey = (mw->rkey & ~KEY_MASK) | (wr->bind.rkey & KEY_MASK);
     int result;
@@ -164,7 +168,7 @@ static int post_bind(struct ibverbs_qp *qp, const struct device_send_wr *wr,
             .mw_access_flags = wr->bind.access & (REMOTE_ACCESS | IBV_ACCESS_ZERO_BASED),
         };
     else if (context_of(qp->base.context)->driver->unbind_needs_mr)
-        bind.bind_info.mr = &no_region;
+        bind.bind_info.mr = &no_region.mr;
 
     /*
      * ibv_bind_mw() can only give the next key. After a failed bind a client may ask for another,
