@@ -1,7 +1,7 @@
 #include "daemon/options.h"
 
 #include "proto/frame.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <getopt.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "proto/convert.h"
 #include "proto/fields.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "proto/frame.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <endian.h>
 #include <errno.h>

@@ -1,7 +1,8 @@
 #include "proto/names.h"
 
 #include "proto/handle.h"
-#include "proto/macros.h"
+#include "proto/work.h"
+#include "util/macros.h"
 
 #include <infiniband/verbs.h>
 #include <stdio.h>
@@ -41,21 +42,7 @@ const char *kind_label(unsigned kind)
 
 const char *wr_opcode_name(unsigned opcode)
 {
-    static const char *const names[] = {
-        NAMED(IBV_WR_, RDMA_WRITE),
-        NAMED(IBV_WR_, RDMA_WRITE_WITH_IMM),
-        NAMED(IBV_WR_, SEND),
-        NAMED(IBV_WR_, SEND_WITH_IMM),
-        NAMED(IBV_WR_, RDMA_READ),
-        NAMED(IBV_WR_, ATOMIC_CMP_AND_SWP),
-        NAMED(IBV_WR_, ATOMIC_FETCH_AND_ADD),
-        NAMED(IBV_WR_, LOCAL_INV),
-        NAMED(IBV_WR_, BIND_MW),
-        NAMED(IBV_WR_, SEND_WITH_INV),
-        NAMED(IBV_WR_, TSO),
-    };
-
-    return LOOK_UP(names, opcode);
+    return work_opcode(opcode).name;
 }
 
 const char *wc_opcode_name(unsigned opcode)

@@ -34,7 +34,7 @@
 #pragma once
 
 #include "proto/handle.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <assert.h>
 #include <stdatomic.h>

@@ -13,7 +13,7 @@ int work_send_fault(enum ibv_qp_type type, const struct ibv_qp_cap *cap, unsigne
                  opcode == IBV_WR_TSO ? "IBV_WR_TSO" : "IBV_SEND_IP_CSUM");
         return -EOPNOTSUPP;
     }
-    if (!work_is(opcode, work_opcodes(type)))
+    if (!work_is(opcode, work_transport(type)))
         snprintf(text, size, "%s QPs do not take opcode %u (%s)", qp_type_name(type), opcode,
                  wr_opcode_name(opcode));
     else if (flags & ~WORK_FLAGS)

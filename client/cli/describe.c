@@ -2,8 +2,8 @@
 
 #include "client/cli/command.h"
 #include "proto/handle.h"
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* verbsctl's command line. */
 #include "client/cli/command.h"
 #include "proto/frame.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <getopt.h>

@@ -2,8 +2,8 @@
 #include "client/cli/output.h"
 #include "client/cli/session.h"
 #include "proto/handle.h"
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "client/cli/output.h"
 
 #include "client/cli/command.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <pwd.h>

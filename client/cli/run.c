@@ -7,7 +7,7 @@
 #include "client/cli/session.h"
 #include "client/compat/view/view.h"
 #include "proto/frame.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 
 #include "client/cli/command.h"
 #include "client/compat/view/view.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <argz.h>
 #include <errno.h>

@@ -3,8 +3,8 @@
 #include "client/cli/output.h"
 #include "client/cli/ports.h"
 #include "client/cli/run_paths.h"
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <endian.h>
 #include <net/if.h>

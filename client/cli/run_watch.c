@@ -3,8 +3,8 @@
 #include "client/cli/describe.h"
 #include "client/cli/session.h"
 #include "proto/handle.h"
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <inttypes.h>

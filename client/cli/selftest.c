@@ -3,8 +3,8 @@
 #include "client/cli/ports.h"
 #include "client/cli/selftest_client.h"
 #include "client/cli/tree.h"
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "client/cli/selftest_client.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <fcntl.h>

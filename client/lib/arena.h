@@ -1,7 +1,7 @@
 /* Shared memory for rings: blocks cut from a few memfds, since the daemon's mappings are scarce. */
 #pragma once
 
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <pthread.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
 /* What belongs to the process as a whole, and what fork() does to it. */
 #pragma once
 
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

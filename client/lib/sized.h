@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/lib/error.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* String forms. */
-#include "proto/macros.h"
 #include "proto/names.h"
 #include "proto/work.h"
+#include "util/macros.h"
 
 #include <arpa/inet.h>
 #include <inttypes.h>
@@ -101,7 +101,7 @@ const char *verbsd_format_send_wr(const struct verbsd_send_wr *request, char *te
         add_flags(&line, "flags", FLAGS_SEND, request->send_flags);
     if (!work_is(opcode, WORK_LOCAL))
         add_sges(&line, request->sg_list, request->num_sge);
-    if (work_is(opcode, WORK_WRITES | WORK_READS))
+    if (work_opcode(opcode).right)
         add(&line, "remote_addr=%#" PRIx64 " rkey=%#x", request->remote_addr, request->rkey);
     if (opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
         add(&line, "compare=%#" PRIx64 " swap=%#" PRIx64, request->compare_add, request->swap);

@@ -1,6 +1,6 @@
 #include "daemon/base/interrupt.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <signal.h>

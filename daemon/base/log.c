@@ -1,7 +1,7 @@
 #include "daemon/base/log.h"
 
 #include "daemon/base/text.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -1,6 +1,6 @@
 #include "daemon/base/poller.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Work that goes on in a later turn of the loop, so that a long job is done in slices. */
 #pragma once
 
-#include "proto/list.h"
+#include "util/list.h"
 
 /* How long one task, or one connection's requests, may keep the loop. */
 #define TASK_SLICE_NS (200 * NS_PER_US)

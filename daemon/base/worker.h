@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <uv.h>
 

@@ -1,6 +1,6 @@
 /* What a configuration says about a client. */
 #include "daemon/config/settings.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <string.h>
 

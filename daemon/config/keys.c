@@ -1,7 +1,7 @@
 /* The sections and keys that exist, and what each accepts. */
 #include "daemon/config/settings.h"
 #include "daemon/config/value.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <arpa/inet.h>
 #include <grp.h>

@@ -2,7 +2,7 @@
 #include "daemon/base/text.h"
 #include "daemon/config/settings.h"
 #include "daemon/config/value.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Builds sections from headers and assignments. */
 #include "daemon/config/settings.h"
 #include "daemon/config/value.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <ctype.h>
 #include <limits.h>

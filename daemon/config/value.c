@@ -1,7 +1,7 @@
 #include "daemon/config/value.h"
 
 #include "daemon/config/resource.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <ctype.h>
 #include <inttypes.h>

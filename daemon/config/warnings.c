@@ -1,7 +1,7 @@
 /* Settings that load, but may not mean what their author meant. */
 #include "daemon/base/text.h"
 #include "daemon/config/settings.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <limits.h>

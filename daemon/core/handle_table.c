@@ -1,7 +1,7 @@
 #include "daemon/core/handle_table.h"
 
-#include "proto/macros.h"
 #include "proto/names.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

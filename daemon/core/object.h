@@ -7,7 +7,7 @@
 #include "daemon/base/error.h"
 #include "daemon/config/resource.h"
 #include "proto/handle.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 struct client;
 struct context;

@@ -1,7 +1,7 @@
 #include "daemon/core/settings.h"
 
 #include "daemon/base/log.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

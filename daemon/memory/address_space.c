@@ -1,6 +1,6 @@
 #include "daemon/memory/address_space.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/config/config.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 /* A tenant whose socket could not be made. */
 struct down_tenant {

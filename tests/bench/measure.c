@@ -1,6 +1,6 @@
 /* One measure a run, for bench.py. */
-#include "proto/macros.h"
 #include "tests/bench/measures.h"
+#include "util/macros.h"
 
 #include <err.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Timings, and how the measuring programs report them: "name value" lines on standard output. */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdbool.h>
 

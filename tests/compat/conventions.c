@@ -1,6 +1,6 @@
 /* What programs rely on in libibverbs, and their mistakes that the drop-in must bear. */
-#include "proto/macros.h"
 #include "tests/compat/cases.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <fcntl.h>

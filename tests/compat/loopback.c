@@ -1,6 +1,6 @@
 #include "tests/compat/loopback.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -15,8 +15,8 @@
 #pragma once
 
 #include "daemon/base/keymap.h"
-#include "proto/list.h"
-#include "proto/macros.h"
+#include "util/list.h"
+#include "util/macros.h"
 
 #include <infiniband/verbs.h>
 #include <stdbool.h>

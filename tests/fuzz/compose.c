@@ -1,7 +1,7 @@
 #include "tests/fuzz/compose.h"
 
 #include "proto/frame.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <endian.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Any text is a configuration or gets a printable error, and what prints loads to the same. */
 #include "daemon/config/config.h"
-#include "proto/macros.h"
 #include "tests/fuzz/fuzzer.h"
+#include "util/macros.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Three clients send requests in any order: valid, spoiled, damaged on the wire, or plain noise. */
 #include "proto/frame.h"
-#include "proto/macros.h"
 #include "tests/fuzz/scene.h"
+#include "util/macros.h"
 
 #include <endian.h>
 

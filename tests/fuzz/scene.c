@@ -1,6 +1,6 @@
 #include "tests/fuzz/scene.h"
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <rdma/rdma_cma.h>
 

@@ -1,7 +1,7 @@
 /* What the library's test programs share. */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <setjmp.h>

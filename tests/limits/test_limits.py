@@ -35,7 +35,7 @@ LIMITS = read_table()
 def definitions():
     """Each macro's text, by NAME and by FILE:NAME."""
     found = {}
-    for folder in "proto", "daemon", "client":
+    for folder in "util", "proto", "daemon", "client":
         for path in (ROOT / folder).rglob("*.[ch]"):
             for name, text in re.findall(r"^#define (\w+) ([^/\n]+)", path.read_text(), re.M):
                 found[name] = found[f"{path.relative_to(ROOT)}:{name}"] = text

@@ -1,5 +1,5 @@
 #include "daemon/config/config.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

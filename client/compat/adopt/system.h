@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/compat/adopt/adopt.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <stdatomic.h>
 #include <verbsd.h>

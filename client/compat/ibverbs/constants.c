@@ -1,5 +1,5 @@
 /* Names and values of constants. Scripts match this text, so it is what libibverbs gives. */
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <infiniband/verbs.h>
 

@@ -1,7 +1,7 @@
 /* Devices round queue sizes up, and programs have come to need the slack. */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <stdbool.h>

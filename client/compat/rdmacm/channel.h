@@ -1,7 +1,7 @@
 /* Event channels. */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <verbsd_cm.h>
 

@@ -2,7 +2,7 @@
 
 #include "client/compat/ibverbs/report.h"
 #include "client/compat/rdmacm/lock.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <rdma/rdma_cma.h>
 #include <stdlib.h>

@@ -7,7 +7,7 @@
 #include "client/compat/ibverbs/report.h"
 #include "client/compat/rdmacm/channel.h"
 #include "client/compat/rdmacm/device.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 /* It is its handle's user data. */
 struct id {

@@ -1,7 +1,7 @@
 #include "client/compat/view/nldev.h"
 
 #include "client/compat/view/view.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <dirent.h>
 #include <errno.h>

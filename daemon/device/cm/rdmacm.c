@@ -6,7 +6,7 @@
 #include "daemon/device/cm/local.h"
 #include "daemon/device/cm/rdmacm_devices.h"
 #include "daemon/device/ibverbs/name.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -158,7 +158,8 @@ static void host_get_route(const struct cm_socket *socket, struct cm_route *rout
         memset(&route->destination, 0, sizeof(route->destination));
     if (!id->verbs)
         return;
-    snprintf(route->device, sizeof(route->device), "%s", ibverbs_as_named_now(id->verbs->device).name);
+    snprintf(route->device, sizeof(route->device), "%s",
+             ibverbs_as_named_now(id->verbs->device).name);
     route->port_num = id->port_num;
     route->has_path = id->route.num_paths > 0;
     if (route->has_path)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/device/cm.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 struct soft_port;
 

@@ -9,7 +9,7 @@
 
 #include "daemon/base/keymap.h"
 #include "daemon/device/device.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 #include <pthread.h>
 

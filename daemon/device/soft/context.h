@@ -7,7 +7,7 @@
 #include "daemon/device/soft/fifo.h"
 #include "daemon/device/soft/numbers.h"
 #include "daemon/device/soft/timers.h"
-#include "proto/list.h"
+#include "util/list.h"
 
 /* In an order in which they can be destroyed. */
 enum soft_kind {

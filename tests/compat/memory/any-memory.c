@@ -1,6 +1,6 @@
 /* Regions that are reached by address take any memory, and disturb nothing. */
-#include "proto/macros.h"
 #include "tests/compat/cases.h"
+#include "util/macros.h"
 
 #include <linux/io_uring.h>
 #include <pthread.h>

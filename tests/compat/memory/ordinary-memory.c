@@ -1,6 +1,6 @@
 /* ibv_reg_mr() on a program's own memory, judged by real transfers through the daemon. */
-#include "proto/macros.h"
 #include "tests/compat/loopback.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/compat/adopt/adopt.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <errno.h>
 #include <pthread.h>

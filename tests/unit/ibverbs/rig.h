@@ -2,8 +2,8 @@
 #pragma once
 
 #include "daemon/device/device.h"
-#include "proto/macros.h"
 #include "tests/unit/ibverbs/double.h"
+#include "util/macros.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

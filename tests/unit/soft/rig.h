@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/device/device.h"
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 /* Intrusive circular lists. A zeroed link is in no list; a head needs list_init(). */
 #pragma once
 
-#include "proto/macros.h"
+#include "util/macros.h"
 
 #include <stdbool.h>
 
