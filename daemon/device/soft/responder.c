@@ -114,7 +114,7 @@ static unsigned right_for(enum ibv_wr_opcode opcode)
         return IBV_ACCESS_REMOTE_WRITE;
     if (opcode == IBV_WR_RDMA_READ)
         return IBV_ACCESS_REMOTE_READ;
-    return work_is(opcode, WORK_ATOMICS) ? IBV_ACCESS_REMOTE_ATOMIC : 0;
+    return work_is(opcode, WORK_ATOMIC) ? IBV_ACCESS_REMOTE_ATOMIC : 0;
 }
 
 static bool is_enabled(struct response *response, unsigned right)

@@ -159,7 +159,7 @@ static bool collect_copy(struct soft_message *message)
 
     if (!qp->transfer.slot.copy || !copy_collect(&qp->transfer.slot, &result))
         return false;
-    if (work_is(opcode, WORK_ATOMICS) && !qp->has_fetched) {
+    if (work_is(opcode, WORK_ATOMIC) && !qp->has_fetched) {
         qp->fetched = result.fetched;
         qp->has_fetched = true;
         return false;
@@ -182,7 +182,7 @@ static enum soft_outcome transmit(struct soft_message *message, struct soft_send
         return soft_fail_message(message, IBV_WC_LOC_LEN_ERR,
                                  "the message has %" PRIu64 " bytes; soft0 carries up to %" PRIu64,
                                  message->length, SOFT_MAX_MESSAGE);
-    if (work_is(send->opcode, WORK_ATOMICS) && message->length != sizeof(uint64_t))
+    if (work_is(send->opcode, WORK_ATOMIC) && message->length != sizeof(uint64_t))
         return soft_fail_message(message, IBV_WC_LOC_LEN_ERR,
                                  "an atomic operation returns 8 bytes, and its SGEs hold %" PRIu64,
                                  message->length);
