@@ -4,6 +4,8 @@
 #include "proto/work.h"
 #include "util/macros.h"
 
+#include "proto/verbsd.pb-c.h"
+#include <assert.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 
@@ -11,24 +13,16 @@
 #define LOOK_UP(names, value)                                                                      \
     ((value) < ARRAY_SIZE(names) && (names)[value] ? (names)[value] : "unknown")
 
+#define CHECK_KIND(KIND, ...)                                                                      \
+    static_assert((int)KIND_##KIND == VERBSD__KIND__KIND_##KIND, "differs from verbsd.proto");
+KINDS(CHECK_KIND)
+
+#define KIND_ROW(KIND, name, label, on_device, ...) {name, label, name "s", on_device},
+
 static const struct {
-    const char *name, *label;
-} kinds[KIND_COUNT] = {
-    [KIND_NONE] = {"unknown", "unknown object"},
-    [KIND_CONTEXT] = {"context", "context"},
-    [KIND_BUFFER] = {"buffer", "buffer"},
-    [KIND_PD] = {"pd", "PD"},
-    [KIND_MR] = {"mr", "MR"},
-    [KIND_MW] = {"mw", "MW"},
-    [KIND_CHANNEL] = {"channel", "completion channel"},
-    [KIND_CQ] = {"cq", "CQ"},
-    [KIND_XRCD] = {"xrcd", "XRCD"},
-    [KIND_AH] = {"ah", "AH"},
-    [KIND_SRQ] = {"srq", "SRQ"},
-    [KIND_QP] = {"qp", "QP"},
-    [KIND_CM_CHANNEL] = {"cm_channel", "connection channel"},
-    [KIND_CM_ID] = {"cm_id", "connection id"},
-};
+    const char *name, *label, *quota_name;
+    bool on_device;
+} kinds[KIND_COUNT] = {{"unknown", "unknown object", "unknown", false}, KINDS(KIND_ROW)};
 
 const char *kind_name(unsigned kind)
 {
@@ -38,6 +32,16 @@ const char *kind_name(unsigned kind)
 const char *kind_label(unsigned kind)
 {
     return kinds[kind < KIND_COUNT ? kind : KIND_NONE].label;
+}
+
+const char *kind_quota_name(unsigned kind)
+{
+    return kinds[kind < KIND_COUNT ? kind : KIND_NONE].quota_name;
+}
+
+bool kind_is_on_device(unsigned kind)
+{
+    return kind < KIND_COUNT && kinds[kind].on_device;
 }
 
 const char *wr_opcode_name(unsigned opcode)

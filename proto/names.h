@@ -1,11 +1,14 @@
 /* String forms of verbs constants. Every string is static; a value with no name is "unknown". */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-const char *kind_name(unsigned kind);  /* "pd", "cm_id": for JSON and tables */
-const char *kind_label(unsigned kind); /* "PD", "connection id": for sentences */
+const char *kind_name(unsigned kind);       /* "pd", "cm_id": for JSON and tables */
+const char *kind_label(unsigned kind);      /* "PD", "connection id": for sentences */
+const char *kind_quota_name(unsigned kind); /* "pds", "cm_ids" */
+bool kind_is_on_device(unsigned kind);
 
 /* The constant without its prefix: "RDMA_WRITE", "RTS", "RC", "LOC_PROT_ERR". */
 const char *wr_opcode_name(unsigned opcode);

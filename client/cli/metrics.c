@@ -91,13 +91,9 @@ static void print_object_count(const Verbsd__Account *account, const char *devic
 
 static void print_object_counts(const Verbsd__Account *account)
 {
-    /* The kinds that are on no device, and the resources that count them. */
-    static const char *const deviceless[KIND_COUNT] = {
-        [KIND_BUFFER] = "buffers", [KIND_CM_CHANNEL] = "cm_channels", [KIND_CM_ID] = "cm_ids"};
-
     for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++)
-        for (size_t i = 0; deviceless[kind] && i < account->n_usage; i++)
-            if (strcmp(account->usage[i]->name, deviceless[kind]) == 0)
+        for (size_t i = 0; !kind_is_on_device(kind) && i < account->n_usage; i++)
+            if (strcmp(account->usage[i]->name, kind_quota_name(kind)) == 0)
                 print_object_count(account, "", kind, account->usage[i]->used);
     for (size_t i = 0; i < account->n_devices; i++) {
         const Verbsd__DeviceUse *use = account->devices[i];
@@ -108,7 +104,7 @@ static void print_object_counts(const Verbsd__Account *account)
                 counts[use->objects[k]->kind] = use->objects[k]->count;
         /* Zeroes too, or a graph would stop at its last value. */
         for (unsigned kind = KIND_CONTEXT; kind < KIND_COUNT; kind++)
-            if (!deviceless[kind])
+            if (kind_is_on_device(kind))
                 print_object_count(account, use->device, kind, counts[kind]);
     }
 }

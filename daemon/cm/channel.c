@@ -9,9 +9,7 @@ static void release_channel(struct object *object)
 
 static const struct object_class channel_class = {
     .kind = KIND_CM_CHANNEL,
-    .resource = RESOURCE_CM_CHANNELS,
     .size = sizeof(struct cm_channel),
-    .order = DESTROY_FIRST, /* a client that left gives up its ports before anything slow */
     .release = release_channel,
 };
 

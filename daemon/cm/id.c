@@ -126,7 +126,6 @@ static void describe_id(const struct object *object, struct description *descrip
 
 static const struct object_class id_class = {
     .kind = KIND_CM_ID,
-    .resource = RESOURCE_CM_IDS,
     .size = sizeof(struct cm_id),
     .destroy_blocks = has_host_socket,
     .stop = stop_id,

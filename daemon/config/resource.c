@@ -5,6 +5,9 @@
 #define MIB (UINT64_C(1) << 20)
 #define GIB (UINT64_C(1) << 30)
 
+#define KIND_LIMITS(KIND, name, label, on_device, order, quota)                                    \
+    [KIND_##KIND] = {name "s", quota, UINT64_C(4) * (quota)},
+
 static const struct {
     const char *name;
     uint64_t quota;
@@ -12,19 +15,6 @@ static const struct {
     bool is_bytes;
 } resources[RESOURCE_COUNT] = {
     [RESOURCE_CONNECTIONS] = {"connections", 2048, 8192},
-    [RESOURCE_CONTEXTS] = {"contexts", 4096, 16384},
-    [RESOURCE_BUFFERS] = {"buffers", 8192, 32768},
-    [RESOURCE_PDS] = {"pds", 16384, 65536},
-    [RESOURCE_MRS] = {"mrs", 65536, 262144},
-    [RESOURCE_MWS] = {"mws", 65536, 262144},
-    [RESOURCE_CHANNELS] = {"channels", 2048, 8192},
-    [RESOURCE_CQS] = {"cqs", 16384, 65536},
-    [RESOURCE_XRCDS] = {"xrcds", 1024, 4096},
-    [RESOURCE_AHS] = {"ahs", 8192, 32768},
-    [RESOURCE_SRQS] = {"srqs", 4096, 16384},
-    [RESOURCE_QPS] = {"qps", 16384, 65536},
-    [RESOURCE_CM_CHANNELS] = {"cm_channels", 2048, 8192},
-    [RESOURCE_CM_IDS] = {"cm_ids", 16384, 65536},
     [RESOURCE_MULTICAST_GROUPS] = {"multicast_groups", 1024, 4096},
     [RESOURCE_REGISTERED_BYTES] = {"registered_bytes", 16 * GIB, 64 * GIB, true},
     [RESOURCE_QUEUE_BYTES] = {"queue_bytes", 4 * GIB, 16 * GIB, true},
@@ -32,7 +22,7 @@ static const struct {
     [RESOURCE_MAPPINGS] = {"mappings", 16384, 60000},
     [RESOURCE_DESCRIPTORS] = {"descriptors", 16384, 65536},
     [RESOURCE_REPLY_BYTES] = {"reply_bytes", 16 * MIB, 256 * MIB, true},
-};
+    KINDS(KIND_LIMITS)};
 
 const char *resource_name(enum resource resource)
 {

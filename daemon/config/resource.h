@@ -1,24 +1,15 @@
 /* What quotas count. */
 #pragma once
 
+#include "proto/handle.h"
 #include <stdbool.h>
 #include <stdint.h>
 
+#define RESOURCE_OF_KIND(KIND, ...) RESOURCE_##KIND##S = KIND_##KIND,
+
 enum resource {
     RESOURCE_CONNECTIONS,
-    RESOURCE_CONTEXTS,
-    RESOURCE_BUFFERS,
-    RESOURCE_PDS,
-    RESOURCE_MRS,
-    RESOURCE_MWS,
-    RESOURCE_CHANNELS,
-    RESOURCE_CQS,
-    RESOURCE_XRCDS,
-    RESOURCE_AHS,
-    RESOURCE_SRQS,
-    RESOURCE_QPS,
-    RESOURCE_CM_CHANNELS,
-    RESOURCE_CM_IDS,
+    KINDS(RESOURCE_OF_KIND) /* RESOURCE_QPS and the like, each with the value of its kind */
     RESOURCE_MULTICAST_GROUPS,
     RESOURCE_REGISTERED_BYTES,
     RESOURCE_QUEUE_BYTES,

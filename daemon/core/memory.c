@@ -286,7 +286,6 @@ static void describe_buffer(const struct object *object, struct description *des
 
 static const struct object_class buffer_class = {
     .kind = KIND_BUFFER,
-    .resource = RESOURCE_BUFFERS,
     .size = sizeof(struct buffer),
     .release = release_buffer,
     .describe = describe_buffer,

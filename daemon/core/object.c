@@ -10,16 +10,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define ORDER(KIND, name, label, on_device, order, ...) [KIND_##KIND] = DESTROY_##order,
+
 static void edge_connect(struct edge *edge, struct object *from, struct object *to)
 {
+    static const enum destroy_order orders[KIND_COUNT] = {KINDS(ORDER)};
+
     list_remove(&edge->link);
     edge->from = from;
     edge->to = to;
     if (!to)
         return;
-    if (from->class->order == DESTROY_FIRST)
+    if (orders[from->class->kind] == DESTROY_FIRST)
         list_prepend(&to->early_dependants, &edge->link);
-    else if (from->class->order == DESTROY_EARLY)
+    else if (orders[from->class->kind] == DESTROY_EARLY)
         list_append(&to->early_dependants, &edge->link);
     else
         list_append(&to->late_dependants, &edge->link);
@@ -43,11 +47,11 @@ int object_new(const struct object_class *class, struct object *owner, void *res
     struct object *object;
     int status = client_reserve_handle(client, error);
 
-    if (status < 0 || (status = charge_under(owner, class->resource, 1, error)) < 0)
+    if (status < 0 || (status = charge_under(owner, (enum resource) class->kind, 1, error)) < 0)
         return status;
     object = calloc(1, class->size);
     if (!object) {
-        account_refund(client->account, class->resource, 1);
+        account_refund(client->account, (enum resource) class->kind, 1);
         return refuse_no_memory(error);
     }
     object->class = class;
@@ -92,7 +96,7 @@ void object_free(struct object *object)
         object->class->release(object);
     for (enum resource i = OBJECT_FIRST_CHARGE; i <= OBJECT_LAST_CHARGE; i++)
         object_refund(object, i, object->charges[i - OBJECT_FIRST_CHARGE]);
-    account_refund(client->account, object->class->resource, 1);
+    account_refund(client->account, (enum resource)object->class->kind, 1);
     if (object->context)
         object->context->use->objects[object->class->kind]--;
     client->object_count--;

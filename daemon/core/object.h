@@ -14,18 +14,9 @@ struct context;
 struct description;
 struct object;
 
-/* Where an object stands among its owner's dependants, and so when a cascade reaches it. */
-enum destroy_order {
-    DESTROY_LATE,
-    DESTROY_EARLY, /* what carries traffic, so that it stops before its memory goes */
-    DESTROY_FIRST,
-};
-
 struct object_class {
     enum kind kind;
-    enum resource resource;
     size_t size; /* of the struct that begins with the struct object */
-    enum destroy_order order;
     /* If the device blocks, destroy() is a context_job; or, with this, runs beside the traffic. */
     bool destroy_is_slow;
     /* Optional. Whether destroy() needs a worker, for an object that has no context to tell by. */

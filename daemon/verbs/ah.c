@@ -9,7 +9,6 @@ static int destroy_ah(struct object *object, struct error *error)
 
 static const struct object_class ah_class = {
     .kind = KIND_AH,
-    .resource = RESOURCE_AHS,
     .size = sizeof(struct ah),
     .destroy = destroy_ah,
 };

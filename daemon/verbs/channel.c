@@ -8,7 +8,6 @@ static void release_channel(struct object *object)
 
 static const struct object_class channel_class = {
     .kind = KIND_CHANNEL,
-    .resource = RESOURCE_CHANNELS,
     .size = sizeof(struct channel),
     .release = release_channel,
 };

@@ -106,9 +106,7 @@ static void release_context(struct object *object)
 
 static const struct object_class context_class = {
     .kind = KIND_CONTEXT,
-    .resource = RESOURCE_CONTEXTS,
     .size = sizeof(struct context),
-    .order = DESTROY_EARLY,
     .destroy_is_slow = true,
     .stop = stop_context,
     .destroy = destroy_context,

@@ -43,7 +43,6 @@ static void describe_cq(const struct object *object, struct description *descrip
 
 static const struct object_class cq_class = {
     .kind = KIND_CQ,
-    .resource = RESOURCE_CQS,
     .size = sizeof(struct cq),
     .destroy = destroy_cq,
     .abandon = abandon_cq,

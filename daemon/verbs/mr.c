@@ -39,7 +39,6 @@ static void describe_mr(const struct object *object, struct description *descrip
 
 static const struct object_class mr_class = {
     .kind = KIND_MR,
-    .resource = RESOURCE_MRS,
     .size = sizeof(struct mr),
     .destroy_is_slow = true,
     .destroy = destroy_mr,

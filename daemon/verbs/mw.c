@@ -22,9 +22,7 @@ static void describe_mw(const struct object *object, struct description *descrip
 
 static const struct object_class mw_class = {
     .kind = KIND_MW,
-    .resource = RESOURCE_MWS,
     .size = sizeof(struct mw),
-    .order = DESTROY_FIRST,
     .destroy = destroy_mw,
     .release = release_mw,
     .describe = describe_mw,

@@ -7,9 +7,7 @@ static int destroy_pd(struct object *object, struct error *error)
 
 static const struct object_class pd_class = {
     .kind = KIND_PD,
-    .resource = RESOURCE_PDS,
     .size = sizeof(struct pd),
-    .order = DESTROY_EARLY,
     .destroy = destroy_pd,
 };
 

@@ -95,9 +95,7 @@ static void describe_qp(const struct object *object, struct description *descrip
 
 static const struct object_class qp_class = {
     .kind = KIND_QP,
-    .resource = RESOURCE_QPS,
     .size = sizeof(struct qp),
-    .order = DESTROY_EARLY,
     .stop = stop_qp,
     .destroy = destroy_qp,
     .note_destroyed = note_destroyed,

@@ -23,7 +23,6 @@ static void describe_srq(const struct object *object, struct description *descri
 
 static const struct object_class srq_class = {
     .kind = KIND_SRQ,
-    .resource = RESOURCE_SRQS,
     .size = sizeof(struct srq),
     .destroy = destroy_srq,
     .abandon = release_srq,

@@ -21,7 +21,6 @@ static void describe_xrcd(const struct object *object, struct description *descr
 
 static const struct object_class xrcd_class = {
     .kind = KIND_XRCD,
-    .resource = RESOURCE_XRCDS,
     .size = sizeof(struct xrcd),
     .destroy = destroy_xrcd,
     .release = release_xrcd,
