@@ -45,7 +45,7 @@ static void begin_stopping(void)
     service_stopping();
     reload_stop();
     listeners_close();
-    connections_dismiss_all();
+    connections_close_all();
     uv_timer_init(uv_default_loop(), &stop_timer);
     uv_timer_start(&stop_timer, on_stop_timeout, STOP_TIMEOUT_MS, 0);
     uv_prepare_init(uv_default_loop(), &stop_check);

@@ -4,7 +4,7 @@
 #include "daemon/core/client.h"
 #include "daemon/core/settings.h"
 #include "daemon/server/listener.h"
-#include "daemon/server/reload_calls.h"
+#include "daemon/server/status.h"
 #include "daemon/service.h"
 #include "daemon/warnings.h"
 

@@ -1,6 +1,7 @@
 /* Events wait here until they are fetched. The event socket only says that there are some. */
 #include "daemon/cm/cm.h"
 #include "daemon/cm/objects.h"
+#include "daemon/core/activity.h"
 
 static void release_channel(struct object *object)
 {
@@ -17,7 +18,7 @@ int serve_cm_create_channel(struct call *call, const Verbsd__Empty *request)
 {
     Verbsd__Event event = VERBSD__EVENT__INIT;
     struct cm_channel *channel;
-    int result = object_new(&channel_class, &call->client->root, &channel, &call->error);
+    int result = object_new(&channel_class, call->client->root, &channel, &call->error);
 
     if (result < 0)
         return result;

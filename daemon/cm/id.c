@@ -3,7 +3,6 @@
 #include "daemon/cm/objects.h"
 #include "daemon/cm/policy.h"
 #include "daemon/core/activity.h"
-#include "daemon/core/description.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -111,7 +110,7 @@ static void describe_id(const struct object *object, struct description *descrip
     const struct cm_id *id = (const struct cm_id *)object;
     char text[CM_ADDRESS_TEXT_SIZE];
 
-    description->message.device = (char *)id->route.device;
+    description->device = id->route.device;
     detail_text(description, "space", id->space == RDMA_PS_UDP ? "udp" : "tcp");
     detail_text(description, "state", cm_state_name(id->state));
     if (id->route.source.any.sa_family != AF_UNSPEC)

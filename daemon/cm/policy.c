@@ -2,7 +2,6 @@
 
 #include "daemon/core/settings.h"
 
-#include <fcntl.h>
 #include <linux/capability.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,22 +9,6 @@
 #include <unistd.h>
 
 #define UID_MAP_BYTES 256
-
-static bool read_uid_map(pid_t pid, char map[UID_MAP_BYTES])
-{
-    char path[32];
-    ssize_t size;
-    int fd;
-
-    snprintf(path, sizeof(path), "/proc/%d/uid_map", pid);
-    fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    size = read(fd, map, UID_MAP_BYTES - 1);
-    close(fd);
-    map[MAX(size, 0)] = '\0';
-    return size > 0;
-}
 
 /* Capabilities that a process has in a user namespace of its own do not count. */
 static bool can_bind_service(pid_t pid)
@@ -36,7 +19,8 @@ static bool can_bind_service(pid_t pid)
 
     return pid > 0 && syscall(SYS_capget, &header, sets) == 0 &&
            (sets[0].effective & CAP_TO_MASK(CAP_NET_BIND_SERVICE)) &&
-           read_uid_map(getpid(), own_map) && read_uid_map(pid, map) && strcmp(own_map, map) == 0;
+           read_process_file(getpid(), "uid_map", own_map, sizeof(own_map)) > 0 &&
+           read_process_file(pid, "uid_map", map, sizeof(map)) > 0 && strcmp(own_map, map) == 0;
 }
 
 int cm_policy_check_privilege(const struct client *client, uint16_t port, struct error *error)

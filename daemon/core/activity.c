@@ -1,7 +1,5 @@
 #include "daemon/core/activity.h"
 
-#include "daemon/core/description.h"
-#include "daemon/core/watch.h"
 #include "proto/names.h"
 
 #include <inttypes.h>
@@ -13,15 +11,7 @@
 #define DEBUG_RATE 500
 #define ALL_ACCOUNTS 10
 
-#define TYPE(name) VERBSD__ACTIVITY__TYPE__TYPE_##name
-
-struct report {
-    Verbsd__Activity__Type type;
-    int level;
-    const char *verb, *text;
-    const struct object *object;
-    const uint64_t *left_behind;
-};
+void (*activity_observer)(const struct client *client, const struct activity *activity);
 
 static bool may_log(const struct client *client, int level)
 {
@@ -54,8 +44,28 @@ static void format_left_behind(const uint64_t *counts, char *text, size_t size)
                              counts[kind], kind_name(kind));
 }
 
-static void log_report(const struct client *client, const struct report *report,
-                       const struct description *description)
+/* "qp 0x58.. on soft0 qp_num=18 state=RTS" */
+static void format_object(const struct object *object, char *text, size_t size)
+{
+    struct description description;
+    size_t used;
+
+    object_describe(object, &description);
+    used = snprintf(text, size, "%s %#" PRIx64 "%s%s", kind_name(object->class->kind),
+                    object->handle, *description.device ? " on " : "", description.device);
+    for (size_t i = 0; i < description.detail_count && used < size; i++) {
+        const struct detail *detail = &description.details[i];
+
+        if (detail->text)
+            used += snprintf(text + used, size - used, " %s=%s", detail->name, detail->text);
+        else
+            used += snprintf(text + used, size - used,
+                             detail->is_hex ? " %s=%#" PRIx64 : " %s=%" PRIu64, detail->name,
+                             detail->number);
+    }
+}
+
+static void log_activity(const struct client *client, const struct activity *activity)
 {
     const char *tenant = client->identity.tenant;
     char what[384] = "";
@@ -63,100 +73,77 @@ static void log_report(const struct client *client, const struct report *report,
         .client = client->id,
         .pid = client->pid,
         .uid = client->identity.uid,
-        .object = report->object ? report->object->handle : 0,
+        .object = activity->object ? activity->object->handle : 0,
     };
 
-    if (report->object)
-        description_format(description, what, sizeof(what));
-    else if (report->left_behind)
-        format_left_behind(report->left_behind, what, sizeof(what));
-    log_write(report->level, &subject, "client %" PRIu64 " (%s, pid %d, uid %u%s%s): %s%s%s%s%s",
+    if (activity->object)
+        format_object(activity->object, what, sizeof(what));
+    else if (activity->left_behind)
+        format_left_behind(activity->left_behind, what, sizeof(what));
+    log_write(activity->level, &subject, "client %" PRIu64 " (%s, pid %d, uid %u%s%s): %s%s%s%s%s",
               client->id, client->command, client->pid, client->identity.uid,
-              tenant ? ", tenant " : "", tenant ? tenant : "", report->verb, *what ? " " : "", what,
-              *report->text ? ": " : "", report->text);
+              tenant ? ", tenant " : "", tenant ? tenant : "", activity->verb, *what ? " " : "",
+              what, *activity->text ? ": " : "", activity->text);
 }
 
-static void broadcast_report(const struct client *client, const struct report *report,
-                             struct description *description)
+static void report(const struct client *client, struct activity activity)
 {
-    Verbsd__Activity activity = VERBSD__ACTIVITY__INIT;
-    Verbsd__Client who;
-    struct kind_counts counts;
-
-    describe_client(client, &who);
-    activity.type = report->type;
-    activity.client = &who;
-    activity.text = (char *)report->text;
-    if (report->object)
-        activity.object = &description->message;
-    if (report->left_behind) {
-        activity.n_left_behind = describe_counts(report->left_behind, &counts);
-        activity.left_behind = counts.pointers;
-    }
-    watch_broadcast(client, &activity);
-}
-
-static void publish(const struct client *client, struct report report)
-{
-    bool logged = may_log(client, report.level);
-    bool watched = report.type != TYPE(NONE) && watch_is_wanted(client, report.type);
-    struct description description;
-
-    if (!logged && !watched)
-        return;
-    if (!report.text)
-        report.text = "";
-    if (report.object)
-        describe_object(report.object, &description);
-    if (logged)
-        log_report(client, &report, &description);
-    if (watched)
-        broadcast_report(client, &report, &description);
+    if (!activity.text)
+        activity.text = "";
+    if (may_log(client, activity.level))
+        log_activity(client, &activity);
+    if (activity.type && activity_observer)
+        activity_observer(client, &activity);
 }
 
 void activity_connected(const struct client *client)
 {
-    publish(client, (struct report){.type = TYPE(CONNECT), .level = LOG_INFO, .verb = "connected"});
+    report(client,
+           (struct activity){.type = ACTIVITY_CONNECT, .level = LOG_INFO, .verb = "connected"});
 }
 
 void activity_disconnected(const struct client *client, const uint64_t left_behind[KIND_COUNT])
 {
-    publish(client, (struct report){.type = TYPE(DISCONNECT),
-                                    .level = client->farewell_code ? LOG_NOTICE : LOG_INFO,
-                                    .verb = "disconnected",
-                                    .text = client->farewell.text,
-                                    .left_behind = left_behind});
+    report(client, (struct activity){.type = ACTIVITY_DISCONNECT,
+                                     .level = client->disconnect_code ? LOG_NOTICE : LOG_INFO,
+                                     .verb = "disconnected",
+                                     .text = client->disconnect_reason.text,
+                                     .left_behind = left_behind});
 }
 
-void activity_created(const struct object *object)
+void object_publish(struct object *object)
 {
-    publish(object->client,
-            (struct report){.type = object->class->kind == KIND_CONTEXT ? TYPE(OPEN) : TYPE(CREATE),
-                            .level = LOG_DEBUG,
-                            .verb = "created",
-                            .object = object});
+    object->visible = true;
+    report(object->client,
+           (struct activity){.type = object->class->kind == KIND_CONTEXT ? ACTIVITY_OPEN
+                                                                         : ACTIVITY_CREATE,
+                             .level = LOG_DEBUG,
+                             .verb = "created",
+                             .object = object});
 }
 
 void activity_destroyed(const struct object *object)
 {
-    publish(object->client,
-            (struct report){
-                .type = TYPE(DESTROY), .level = LOG_DEBUG, .verb = "destroyed", .object = object});
+    report(object->client, (struct activity){.type = ACTIVITY_DESTROY,
+                                             .level = LOG_DEBUG,
+                                             .verb = "destroyed",
+                                             .object = object});
 }
 
 void activity_failed(const struct object *object, const char *text)
 {
-    publish(object->client, (struct report){.type = TYPE(FAILURE),
-                                            .level = LOG_INFO,
-                                            .verb = "failure on",
-                                            .text = text,
-                                            .object = object});
+    report(object->client, (struct activity){.type = ACTIVITY_FAILURE,
+                                             .level = LOG_INFO,
+                                             .verb = "failure on",
+                                             .text = text,
+                                             .object = object});
 }
 
 void activity_access_dropped(const struct client *client, const char *text)
 {
-    publish(client, (struct report){
-                        .type = TYPE(FAILURE), .level = LOG_INFO, .verb = "failure", .text = text});
+    report(client,
+           (struct activity){
+               .type = ACTIVITY_FAILURE, .level = LOG_INFO, .verb = "failure", .text = text});
 }
 
 void activity_refused(const struct client *client, const char *request, const char *reason)
@@ -164,14 +151,15 @@ void activity_refused(const struct client *client, const char *request, const ch
     char text[ERROR_TEXT_SIZE + 64];
 
     snprintf(text, sizeof(text), "%s: %s", request, reason);
-    publish(client, (struct report){
-                        .type = TYPE(REFUSAL), .level = LOG_INFO, .verb = "refused", .text = text});
+    report(client,
+           (struct activity){
+               .type = ACTIVITY_REFUSAL, .level = LOG_INFO, .verb = "refused", .text = text});
 }
 
 void activity_warn(const struct client *client, const struct object *object, const char *text)
 {
-    publish(client, (struct report){.level = LOG_WARNING,
-                                    .verb = object ? "trouble with" : "turned away",
-                                    .text = text,
-                                    .object = object});
+    report(client, (struct activity){.level = LOG_WARNING,
+                                     .verb = object ? "trouble with" : "turned away",
+                                     .text = text,
+                                     .object = object});
 }

@@ -1,11 +1,35 @@
-/* Tells the log and the watchers what clients do. Log lines are rate limited by account. */
+/* Tells the log and an observer what clients do. Log lines are rate limited by account. */
 #pragma once
 
-#include "daemon/core/client.h"
+#include "daemon/core/object.h"
+
+enum activity_type {
+    ACTIVITY_NONE, /* for the log alone */
+    ACTIVITY_CONNECT,
+    ACTIVITY_DISCONNECT,
+    ACTIVITY_OPEN,
+    ACTIVITY_CREATE,
+    ACTIVITY_DESTROY,
+    ACTIVITY_FAILURE,
+    ACTIVITY_REFUSAL,
+};
+
+struct activity {
+    enum activity_type type;
+    int level;
+    const char *verb, *text;
+    const struct object *object; /* or NULL */
+    const uint64_t *left_behind; /* by kind, or NULL */
+};
+
+/* Optional. It hears of everything that has a type. */
+extern void (*activity_observer)(const struct client *client, const struct activity *activity);
+
+/* Makes a new object visible to its client, and reports it. */
+void object_publish(struct object *object);
 
 void activity_connected(const struct client *client);
 void activity_disconnected(const struct client *client, const uint64_t left_behind[KIND_COUNT]);
-void activity_created(const struct object *object);
 void activity_destroyed(const struct object *object);
 void activity_failed(const struct object *object, const char *text);
 void activity_access_dropped(const struct client *client, const char *text);

@@ -17,7 +17,7 @@ static void drop_dependants(struct object *object)
                 object_use(dependant, i, NULL);
 }
 
-static void bury(struct cascade *cascade, struct object *object)
+static void free_destroyed(struct cascade *cascade, struct object *object)
 {
     cascade->counts[object->class->kind]++;
     activity_destroyed(object);
@@ -25,10 +25,11 @@ static void bury(struct cascade *cascade, struct object *object)
     object_free(object);
 }
 
-static void bury_leftovers(struct cascade *cascade, struct context *context)
+static void free_leftovers(struct cascade *cascade, struct context *context)
 {
     while (!list_is_empty(&context->leftovers))
-        bury(cascade, container_of(list_shift(&context->leftovers), struct object, owner.link));
+        free_destroyed(cascade,
+                       container_of(list_shift(&context->leftovers), struct object, owner.link));
 }
 
 static void mark_holding_up(struct object *object)
@@ -52,13 +53,13 @@ static void set_aside(struct object *object)
 }
 
 /* Deals with the device's answer about the current object. */
-static int settle(struct cascade *cascade, int result)
+static int finish_current(struct cascade *cascade, int result)
 {
     struct object *object = cascade->current;
 
     cascade->current = NULL;
-    if (object->class->note_destroyed)
-        object->class->note_destroyed(object, result);
+    if (object->class->after_destroy)
+        object->class->after_destroy(object, result);
     if (result < 0 && !cascade->forced) {
         object->visible = true;
         return result;
@@ -71,8 +72,8 @@ static int settle(struct cascade *cascade, int result)
         return 0;
     }
     if (object->class->kind == KIND_CONTEXT)
-        bury_leftovers(cascade, object->context);
-    bury(cascade, object);
+        free_leftovers(cascade, object->context);
+    free_destroyed(cascade, object);
     return 0;
 }
 
@@ -97,7 +98,7 @@ static void on_destroyed(struct job *job)
 {
     struct cascade *cascade = container_of(job, struct cascade, job);
 
-    resume(cascade, settle(cascade, cascade->job_result));
+    resume(cascade, finish_current(cascade, cascade->job_result));
 }
 
 static void on_turn(struct task *task)
@@ -144,7 +145,7 @@ static int destroy_one(struct cascade *cascade, struct object *object)
     cascade->current = object;
     if (!destroy_blocks(object)) {
         destroy_current(&cascade->job);
-        return settle(cascade, cascade->job_result);
+        return finish_current(cascade, cascade->job_result);
     }
     if (!object->context || object->class->destroy_is_slow)
         crew_submit(&object->client->account->crew, &cascade->job);
@@ -163,7 +164,7 @@ static int advance(struct cascade *cascade)
 
         while ((dependant = object_first_dependant(leaf)))
             leaf = dependant;
-        if (leaf == &leaf->client->root)
+        if (leaf == leaf->client->root)
             break;
         result = destroy_one(cascade, leaf);
         if (result != 0)

@@ -21,7 +21,7 @@ static void update_quota(struct client *client)
     client->account->admitted = true;
 }
 
-static int refuse_stranger(const struct identity *who, struct error *error)
+static int refuse_user(const struct identity *who, struct error *error)
 {
     char groups[ERROR_TEXT_SIZE] = "", shown[ERROR_TEXT_SIZE];
     size_t count = 0, used = 0;
@@ -41,7 +41,6 @@ static int refuse_stranger(const struct identity *who, struct error *error)
 
 int client_admit(struct client *client, struct error *error)
 {
-    static const struct object_class root_class = {.kind = KIND_NONE};
     int result;
 
     client->id = ++last_id;
@@ -50,15 +49,12 @@ int client_admit(struct client *client, struct error *error)
         return refuse(error, EACCES, "uid %u may not connect: the daemon is private to uid %u",
                       client->identity.uid, geteuid());
     if (!config_admits(settings(), &client->identity, geteuid()))
-        return refuse_stranger(&client->identity, error);
+        return refuse_user(&client->identity, error);
     update_quota(client);
     result = client_check_descriptors(client, error);
     if (result < 0 || (result = client_charge(client, RESOURCE_CONNECTIONS, 1, error)) < 0)
         return result;
 
-    client->root = (struct object){.class = &root_class, .client = client};
-    list_init(&client->root.early_dependants);
-    list_init(&client->root.late_dependants);
     list_init(&client->lost_contexts);
     client->copier.queue = &client->account->copies;
     handle_table_init(&client->handles, client->id);
@@ -76,20 +72,20 @@ void client_retire(struct client *client)
     account_refund(client->account, RESOURCE_CONNECTIONS, 1);
 }
 
-/* Unlike cmdline, comm takes no lock that the process could hold. */
-static ssize_t read_comm(pid_t pid, char *name, size_t size)
+ssize_t read_process_file(pid_t pid, const char *name, char *text, size_t size)
 {
-    char path[32];
+    char path[64];
     ssize_t length;
     int fd;
 
-    snprintf(path, sizeof(path), "/proc/%d/comm", pid);
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
     fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return -1;
-    length = read(fd, name, size);
+    length = read(fd, text, size - 1);
     close(fd);
-    return length - 1; /* less the newline */
+    text[MAX(length, 0)] = '\0';
+    return length;
 }
 
 void client_set_command(struct client *client, const void *claimed, size_t length)
@@ -99,20 +95,21 @@ void client_set_command(struct client *client, const void *claimed, size_t lengt
 
     if (client->command[0])
         return;
-    seen = claimed ? -1 : read_comm(client->pid, name, sizeof(name));
+    /* Unlike cmdline, comm takes no lock that the process could hold. It ends in a newline. */
+    seen = claimed ? -1 : read_process_file(client->pid, "comm", name, sizeof(name)) - 1;
     if (seen > 0)
         text_escape(client->command, sizeof(client->command), name, seen);
     else
         text_escape(client->command, sizeof(client->command), claimed, MIN(length, sizeof(name)));
 }
 
-void client_dismiss(struct client *client, int code, const char *reason)
+void client_disconnect(struct client *client, int code, const char *reason)
 {
     if (client->leaving)
         return;
     client->leaving = true;
-    client->farewell_code = code;
-    error_format(&client->farewell, "%s", code ? reason : "");
+    client->disconnect_code = code;
+    error_format(&client->disconnect_reason, "%s", code ? reason : "");
     task_schedule(&client->attention);
 }
 

@@ -4,7 +4,6 @@
 #include "daemon/base/task.h"
 #include "daemon/core/account.h"
 #include "daemon/core/handle_table.h"
-#include "daemon/core/object.h"
 
 #define CLIENT_COMMAND_BYTES 64
 
@@ -20,7 +19,7 @@ struct client {
     struct account *account;
     struct limits quota;
 
-    struct object root; /* owns contexts and buffers; has no handle */
+    struct object *root; /* owns contexts and buffers; has no handle */
     struct handle_table handles;
     uint64_t handle_bytes_charged;
     uint64_t object_count, registered_bytes;
@@ -36,8 +35,8 @@ struct client {
     struct task attention;
     struct list lost_contexts; /* their device is gone */
     bool leaving;
-    struct error farewell; /* why it is leaving, if not by its own choice */
-    int farewell_code;
+    struct error disconnect_reason; /* why it is leaving, if not by its own choice */
+    int disconnect_code;
 };
 
 /* In order of id. */
@@ -49,7 +48,7 @@ int client_admit(struct client *client, struct error *error);
 void client_retire(struct client *client);
 void client_set_command(struct client *client, const void *claimed, size_t length);
 /* Asks the server to disconnect it. `code` is a positive errno, or 0 with no reason. */
-void client_dismiss(struct client *client, int code, const char *reason);
+void client_disconnect(struct client *client, int code, const char *reason);
 /* After a reload. */
 void clients_update_quotas(void);
 
@@ -63,3 +62,6 @@ int client_reserve_handle(struct client *client, struct error *error);
 bool client_administers(const struct client *client);
 bool client_sees_everyone(const struct client *client);
 bool client_sees(const struct client *client, const struct account *account);
+
+/* Reads /proc/PID/NAME as a string, and returns its length or -1. */
+ssize_t read_process_file(pid_t pid, const char *name, char *text, size_t size);

@@ -2,6 +2,8 @@
 
 #include "daemon/core/activity.h"
 #include "proto/names.h"
+#include <inttypes.h>
+#include <string.h>
 
 /* Those that may have a job to start. */
 static struct list waiting = LIST_INITIALIZER(waiting);
@@ -21,8 +23,6 @@ static bool is_failure(enum ibv_event_type type)
 void context_send_event(struct object *object, enum ibv_event_type type, uint8_t port,
                         const char *reason)
 {
-    Verbsd__AsyncEvent body = VERBSD__ASYNC_EVENT__INIT;
-    Verbsd__Event event = VERBSD__EVENT__INIT;
     struct error summary;
 
     if (is_failure(type)) {
@@ -30,17 +30,8 @@ void context_send_event(struct object *object, enum ibv_event_type type, uint8_t
                      reason ? reason : "");
         activity_failed(object, summary.text);
     }
-    if (!object->context->events)
-        return;
-    body.event_type = type;
-    body.handle = object->handle;
-    body.port_num = port;
-    if (reason)
-        body.reason = (char *)reason;
-    event.body_case = VERBSD__EVENT__BODY_ASYNC_EVENT;
-    event.async_event = &body;
-    /* One that does not fit is dropped: the client has left thousands unread. */
-    event_stream_send(object->context->events, &event);
+    if (object->context->events)
+        object->context->send_event(object, type, port, reason);
 }
 
 void context_lose(struct context *context)
@@ -124,4 +115,19 @@ bool contexts_start_jobs(void)
         list_remove(&context->waiting_link);
     }
     return !list_is_empty(&waiting);
+}
+
+int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
+                   struct error *error)
+{
+    struct object *object = NULL;
+    int status = object_find(context->object.client, handle, kind, &object, error);
+
+    if (!object)
+        return status;
+    if (object->context != context)
+        return refuse(error, EINVAL, "%s %#" PRIx64 " belongs to another context", kind_label(kind),
+                      handle);
+    memcpy(result, &object, sizeof(void *));
+    return 0;
 }

@@ -3,8 +3,8 @@
 
 #include "daemon/base/keymap.h"
 #include "daemon/base/poller.h"
-#include "daemon/core/client.h"
 #include "daemon/core/event_stream.h"
+#include "daemon/core/object.h"
 #include "daemon/device/device.h"
 
 /*
@@ -27,6 +27,9 @@ struct context {
     struct device_context *hw;
     struct device_use *use;
     struct event_stream *events; /* NULL if the client wants none */
+    /* Encodes one for `events`; see context_send_event(). */
+    void (*send_event)(struct object *object, enum ibv_event_type type, uint8_t port,
+                       const char *reason);
     struct poller *pollers[DEVICE_MAX_EVENT_FDS];
     struct keymap qps;     /* by number */
     struct keymap windows; /* by the upper 24 bits of the rkey */
@@ -83,6 +86,10 @@ void context_lose(struct context *context);
 /* Sends an asynchronous event about `object` to its owner. `reason` may be NULL. */
 void context_send_event(struct object *object, enum ibv_event_type type, uint8_t port,
                         const char *reason);
+
+/* As object_find(), for an object that must be of `context`. */
+int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
+                   struct error *error);
 
 /* These nest. */
 void context_pause(struct context *context);

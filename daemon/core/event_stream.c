@@ -1,7 +1,6 @@
 #include "daemon/core/event_stream.h"
 
 #include "daemon/base/poller.h"
-#include "proto/frame.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -122,17 +121,13 @@ static void hold(struct event_stream *stream, struct packet *packet)
     poller_wait_for(stream->poller, UV_WRITABLE);
 }
 
-bool event_stream_send(struct event_stream *stream, const Verbsd__Event *event)
+bool event_stream_send(struct event_stream *stream, const uint8_t *data, size_t size)
 {
-    uint8_t data[PROTOCOL_MAX_EVENT_SIZE];
-    struct packet packet = {.data = data, .size = verbsd__event__get_packed_size(event)};
-    size_t charge = sizeof(packet) + packet.size;
+    struct packet packet = {.data = data, .size = size};
+    size_t charge = sizeof(packet) + size;
     struct packet *copy;
     struct error unused;
 
-    if (packet.size > sizeof(data))
-        return false;
-    verbsd__event__pack(event, data);
     if (send_at_once(stream, &packet))
         return true;
 
@@ -143,8 +138,7 @@ bool event_stream_send(struct event_stream *stream, const Verbsd__Event *event)
         free(copy);
         return false;
     }
-    *copy = (struct packet){
-        .data = memcpy(copy + 1, data, packet.size), .size = packet.size, .charge = charge};
+    *copy = (struct packet){.data = memcpy(copy + 1, data, size), .size = size, .charge = charge};
     stream->backlog_bytes += charge;
     hold(stream, copy);
     return true;

@@ -3,7 +3,6 @@
 
 #include "daemon/core/client.h"
 #include "daemon/core/descriptor.h"
-#include "proto/verbsd.pb-c.h"
 
 /* Of events that wait for room in one socket. They count as queued replies. */
 #define EVENT_BACKLOG_BYTES (256 * 1024UL)
@@ -26,7 +25,7 @@ void event_stream_free(struct event_stream *stream);
 void event_stream_on_drain(struct event_stream *stream, void (*callback)(void *data), void *data);
 
 /* False if the event was dropped, for want of room. */
-bool event_stream_send(struct event_stream *stream, const Verbsd__Event *event);
+bool event_stream_send(struct event_stream *stream, const uint8_t *data, size_t size);
 /*
  * Sends a packet of the caller's, which cannot fail. If it still waits from before, the two become
  * one. Withdraw it with list_remove().

@@ -1,7 +1,5 @@
 #include "daemon/core/memory.h"
 
-#include "daemon/core/description.h"
-
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
@@ -172,12 +170,12 @@ static int map_pages(const struct extent *extents, size_t count, uint64_t alignm
     return 0;
 }
 
-static int share_window(const struct extent *extent, struct placement placement,
-                        struct mapping **result, struct error *error)
+static int share_mapping(const struct extent *extent, struct placement placement,
+                         struct mapping **result, struct error *error)
 {
     struct list *known = &extent->buffer->mappings;
-    struct extent windows = round_out(extent, MEMORY_WINDOW_SIZE);
-    uint64_t start = placement.remainder - (extent->offset - windows.offset);
+    struct extent chunks = round_out(extent, MAPPING_CHUNK_SIZE);
+    uint64_t start = placement.remainder - (extent->offset - chunks.offset);
     unsigned searched = 0;
     int status;
 
@@ -185,7 +183,7 @@ static int share_window(const struct extent *extent, struct placement placement,
         if (++searched > MAX_MAPPINGS_SEARCHED)
             break;
         /* A larger one would do, but a byte could then keep gigabytes mapped. */
-        if (mapping->offset == windows.offset && mapping->length == windows.length &&
+        if (mapping->offset == chunks.offset && mapping->length == chunks.length &&
             ((uintptr_t)mapping->address - start) % placement.modulus == 0) {
             list_remove(&mapping->link);
             list_prepend(known, &mapping->link);
@@ -194,10 +192,10 @@ static int share_window(const struct extent *extent, struct placement placement,
             return 0;
         }
     }
-    /* So that it also suits the longer regions that the client may register in these windows. */
-    while (placement.modulus > memory_page_size() && placement.modulus < windows.length)
+    /* So that it also suits the longer regions that the client may register in these chunks. */
+    while (placement.modulus > memory_page_size() && placement.modulus < chunks.length)
         placement.modulus *= 2;
-    status = map_pages(extent, 1, MEMORY_WINDOW_SIZE, placement, result, error);
+    status = map_pages(extent, 1, MAPPING_CHUNK_SIZE, placement, result, error);
     if (status == 0)
         list_prepend(known, &(*result)->link);
     return status;
@@ -222,7 +220,7 @@ int memory_map_as(const struct extent *extents, size_t count, uint64_t iova, uin
     if (status < 0)
         return status;
     if (count == 1 && !extents->buffer->pin_only)
-        status = share_window(extents, placement, mapping, error);
+        status = share_mapping(extents, placement, mapping, error);
     else
         status = map_pages(extents, count, memory_page_size(), placement, mapping, error);
     if (status == 0)
@@ -342,7 +340,7 @@ int buffer_new(struct client *client, struct descriptor **file, bool pin_only,
         return refuse(error, EBADF, "the request needs a descriptor: a %s",
                       pin_only ? "file in memory" : "sealed memfd");
     status = check_file((*file)->fd, pin_only, &file_status, error);
-    if (status < 0 || (status = object_new(&buffer_class, &client->root, &buffer, error)) < 0)
+    if (status < 0 || (status = object_new(&buffer_class, client->root, &buffer, error)) < 0)
         return status;
     buffer->file = *file;
     *file = NULL;
@@ -351,9 +349,9 @@ int buffer_new(struct client *client, struct descriptor **file, bool pin_only,
     buffer->pin_only = pin_only;
     buffer->read_only = (fcntl(buffer->file->fd, F_GETFL) & O_ACCMODE) == O_RDONLY;
     list_init(&buffer->mappings);
-    if (!pin_only && buffer->size <= MEMORY_WINDOW_SIZE)
-        status = share_window(&(struct extent){buffer, 0, buffer->size},
-                              (struct placement){memory_page_size(), 0}, &buffer->whole, error);
+    if (!pin_only && buffer->size <= MAPPING_CHUNK_SIZE)
+        status = share_mapping(&(struct extent){buffer, 0, buffer->size},
+                               (struct placement){memory_page_size(), 0}, &buffer->whole, error);
     if (status < 0)
         object_free(&buffer->object);
     else

@@ -4,15 +4,15 @@
  */
 #pragma once
 
-#include "daemon/core/client.h"
 #include "daemon/core/descriptor.h"
+#include "daemon/core/object.h"
 
 /*
- * Mappings are scarce, so ranges share them: each covers whole windows of this size. A buffer of
- * one window is mapped for life; a larger one may be a sparse file of terabytes, and is mapped as
+ * Mappings are scarce, so ranges share them: each covers whole chunks of this size. A buffer of
+ * one chunk is mapped for life; a larger one may be a sparse file of terabytes, and is mapped as
  * needed.
  */
-#define MEMORY_WINDOW_SIZE (UINT64_C(64) << 20)
+#define MAPPING_CHUNK_SIZE (UINT64_C(64) << 20)
 
 /* Counted by reference. It may outlive its buffer. */
 struct mapping;

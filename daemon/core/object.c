@@ -1,8 +1,5 @@
 #include "daemon/core/object.h"
 
-#include "daemon/core/activity.h"
-#include "daemon/core/client.h"
-#include "daemon/core/context.h"
 #include "proto/names.h"
 
 #include <assert.h>
@@ -35,9 +32,19 @@ static int charge_under(struct object *object, enum resource resource, uint64_t 
 {
     int result = client_charge(object->client, resource, amount, error);
 
-    if (result < 0 && object->context)
-        object->context->use->refusals++;
+    if (result < 0 && object->device_use)
+        object->device_use->refusals++;
     return result;
+}
+
+void object_init_root(struct object *root, struct client *client)
+{
+    static const struct object_class root_class = {.kind = KIND_NONE};
+
+    *root = (struct object){.class = &root_class, .client = client};
+    list_init(&root->early_dependants);
+    list_init(&root->late_dependants);
+    client->root = root;
 }
 
 int object_new(const struct object_class *class, struct object *owner, void *result,
@@ -57,21 +64,16 @@ int object_new(const struct object_class *class, struct object *owner, void *res
     object->class = class;
     object->client = client;
     object->context = owner->context;
+    object->device_use = owner->device_use;
     object->handle = handle_table_add(&client->handles, class->kind, object);
     list_init(&object->early_dependants);
     list_init(&object->late_dependants);
     edge_connect(&object->owner, object, owner);
     client->object_count++;
-    if (object->context)
-        object->context->use->objects[class->kind]++;
+    if (object->device_use)
+        object->device_use->objects[class->kind]++;
     memcpy(result, &object, sizeof(void *));
     return 0;
-}
-
-void object_publish(struct object *object)
-{
-    object->visible = true;
-    activity_created(object);
 }
 
 void object_move(struct object *object, struct object *owner)
@@ -97,8 +99,8 @@ void object_free(struct object *object)
     for (enum resource i = OBJECT_FIRST_CHARGE; i <= OBJECT_LAST_CHARGE; i++)
         object_refund(object, i, object->charges[i - OBJECT_FIRST_CHARGE]);
     account_refund(client->account, (enum resource)object->class->kind, 1);
-    if (object->context)
-        object->context->use->objects[object->class->kind]--;
+    if (object->device_use)
+        object->device_use->objects[object->class->kind]--;
     client->object_count--;
     handle_table_remove(&client->handles, object->handle);
     free(object);
@@ -114,7 +116,7 @@ int object_charge(struct object *object, enum resource resource, uint64_t amount
     object->charges[resource - OBJECT_FIRST_CHARGE] += amount;
     if (resource == RESOURCE_REGISTERED_BYTES) {
         object->client->registered_bytes += amount;
-        object->context->use->registered_bytes += amount;
+        object->device_use->registered_bytes += amount;
     }
     return 0;
 }
@@ -127,7 +129,7 @@ void object_refund(struct object *object, enum resource resource, uint64_t amoun
     object->charges[resource - OBJECT_FIRST_CHARGE] -= amount;
     if (resource == RESOURCE_REGISTERED_BYTES) {
         object->client->registered_bytes -= amount;
-        object->context->use->registered_bytes -= amount;
+        object->device_use->registered_bytes -= amount;
     }
 }
 
@@ -170,17 +172,37 @@ int object_find(const struct client *client, uint64_t handle, enum kind kind, vo
     return 0;
 }
 
-int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
-                   struct error *error)
+void object_describe(const struct object *object, struct description *description)
 {
-    struct object *object = NULL;
-    int status = object_find(context->object.client, handle, kind, &object, error);
+    description->device = object->device_use ? object->device_use->device : "";
+    description->detail_count = description->text_used = 0;
+    if (object->class->describe)
+        object->class->describe(object, description);
+}
 
-    if (!object)
-        return status;
-    if (object->context != context)
-        return refuse(error, EINVAL, "%s %#" PRIx64 " belongs to another context", kind_label(kind),
-                      handle);
-    memcpy(result, &object, sizeof(void *));
-    return 0;
+static void add_detail(struct description *description, struct detail detail)
+{
+    assert(description->detail_count < DESCRIPTION_MAX_DETAILS);
+    description->details[description->detail_count++] = detail;
+}
+
+void detail_text(struct description *description, const char *name, const char *value)
+{
+    char *copy = description->text + description->text_used;
+    size_t size = strlen(value) + 1;
+
+    if (!range_fits(description->text_used, size, sizeof(description->text)))
+        return;
+    description->text_used += size;
+    add_detail(description, (struct detail){.name = name, .text = memcpy(copy, value, size)});
+}
+
+void detail_number(struct description *description, const char *name, uint64_t value)
+{
+    add_detail(description, (struct detail){.name = name, .number = value});
+}
+
+void detail_hex(struct description *description, const char *name, uint64_t value)
+{
+    add_detail(description, (struct detail){.name = name, .number = value, .is_hex = true});
 }

@@ -4,15 +4,24 @@
  */
 #pragma once
 
-#include "daemon/base/error.h"
-#include "daemon/config/resource.h"
-#include "proto/handle.h"
-#include "util/list.h"
+#include "daemon/core/client.h"
 
-struct client;
 struct context;
-struct description;
 struct object;
+
+#define DESCRIPTION_MAX_DETAILS 12
+
+/* An object as lists, watches and the log show it. */
+struct description {
+    const char *device; /* or "" */
+    struct detail {
+        const char *name, *text; /* `number` counts if `text` is NULL */
+        uint64_t number;
+        bool is_hex;
+    } details[DESCRIPTION_MAX_DETAILS];
+    size_t detail_count, text_used;
+    char text[256];
+};
 
 struct object_class {
     enum kind kind;
@@ -27,7 +36,7 @@ struct object_class {
     /* Removes it from the device. A failure leaves it whole. */
     int (*destroy)(struct object *object, struct error *error);
     /* After destroy(), on the loop, with its result. */
-    void (*note_destroyed)(struct object *object, int result);
+    void (*after_destroy)(struct object *object, int result);
     /* When destroy() failed in a forced cascade: lets go of other objects, which go on without it.
      */
     void (*abandon)(struct object *object);
@@ -50,7 +59,8 @@ struct object {
     uint64_t handle;
     const struct object_class *class;
     struct client *client;
-    struct context *context; /* NULL if it is of no device */
+    struct context *context;       /* NULL if it is of no device */
+    struct device_use *device_use; /* likewise */
     struct list early_dependants, late_dependants;
     struct edge owner;
     struct edge *uses; /* in the enclosing struct */
@@ -60,10 +70,11 @@ struct object {
     uint64_t charges[OBJECT_LAST_CHARGE - OBJECT_FIRST_CHARGE + 1];
 };
 
+/* Makes `root` the owner of all that the client will have. */
+void object_init_root(struct object *root, struct client *client);
 /* Charges, allocates zeroed and links an object. object_publish() or object_free() follows. */
 int object_new(const struct object_class *class, struct object *owner, void *result,
                struct error *error);
-void object_publish(struct object *object);
 /* For an object that is no longer on its device, and has no dependants. */
 void object_free(struct object *object);
 /* Gives it another owner, of the same context. */
@@ -86,6 +97,9 @@ void *object_lookup(const struct client *client, uint64_t handle, enum kind kind
 /* The same with an error. KIND_NONE takes any kind. `result` points to a pointer. */
 int object_find(const struct client *client, uint64_t handle, enum kind kind, void *result,
                 struct error *error);
-/* The same, for an object that must be of `context`. */
-int object_find_in(const struct context *context, uint64_t handle, enum kind kind, void *result,
-                   struct error *error);
+
+void object_describe(const struct object *object, struct description *description);
+/* For an object_class's describe(). `name` is static; `value` is copied. */
+void detail_text(struct description *description, const char *name, const char *value);
+void detail_number(struct description *description, const char *name, uint64_t value);
+void detail_hex(struct description *description, const char *name, uint64_t value);

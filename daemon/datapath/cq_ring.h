@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 /* Sets up the ring of a new CQ, whose channel is already linked. `place` may be NULL. */
 int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);

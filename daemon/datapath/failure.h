@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 #define MAX_REMEMBERED_FAILURES 64
 

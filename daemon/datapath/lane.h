@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 int lanes_start(void);
 void lanes_stop(void);

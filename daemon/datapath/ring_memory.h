@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 /* A ring that lies in the daemon's own memory is cleared in one go, and so is kept small. */
 #define MAX_PRIVATE_RING_ENTRIES 65536

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 struct work_queue_shape {
     bool receives;

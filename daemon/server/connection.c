@@ -2,13 +2,13 @@
 
 #include "daemon/base/interrupt.h"
 #include "daemon/core/activity.h"
-#include "daemon/core/watch.h"
 #include "daemon/datapath/engine.h"
 #include "daemon/datapath/lane.h"
 #include "daemon/server/dispatch.h"
-#include "daemon/server/peer.h"
 #include "daemon/server/wire.h"
 
+#include "daemon/server/inspect.h"
+#include "daemon/server/status.h"
 #include <stdlib.h>
 
 /* No further request is served while this much of the replies waits to be sent. */
@@ -20,6 +20,7 @@
 
 struct connection {
     struct client client;
+    struct object root;
     struct lane lane;
     struct wire wire;
     struct poller *poller;
@@ -34,8 +35,6 @@ struct connection {
     bool passed_barrier;
     uint64_t awaited_bytes; /* by the copier's count; 0 unless a request is waiting */
 };
-
-struct refused_connections refused_connections;
 
 static void run(struct connection *connection);
 
@@ -110,7 +109,7 @@ static void end_call(struct connection *connection, int result)
             activity_refused(call->client, request_name(connection->serving), call->error.text);
     }
     if (connection->wire.socket && frame_queue_put(&connection->wire.output, &call->reply.base) < 0)
-        client_dismiss(call->client, ENOMEM, "the daemon is out of memory");
+        client_disconnect(call->client, ENOMEM, "the daemon is out of memory");
 }
 
 static void on_call_complete(struct call *call, int result)
@@ -131,7 +130,7 @@ static void serve_frame(struct connection *connection)
     int result = request_decode(frame, size, &request, &call->error);
 
     if (result < 0) {
-        client_dismiss(call->client, -result, call->error.text);
+        client_disconnect(call->client, -result, call->error.text);
         return;
     }
     verbsd__reply__init(&call->reply);
@@ -152,7 +151,7 @@ static void serve_frame(struct connection *connection)
         end_call(connection, result);
     /* A reply with id 0 tells the client that the connection is closing. */
     if (!call->reply.id)
-        client_dismiss(call->client, EPROTO, call->error.text);
+        client_disconnect(call->client, EPROTO, call->error.text);
 }
 
 /* Whether a request waits that can be served now. */
@@ -168,7 +167,7 @@ static bool can_serve(struct connection *connection)
         struct error reason;
 
         error_format(&reason, "a frame is longer than the limit of %d bytes", FRAME_MAX_SIZE);
-        client_dismiss(&connection->client, EMSGSIZE, reason.text);
+        client_disconnect(&connection->client, EMSGSIZE, reason.text);
     }
     return ready > 0;
 }
@@ -228,13 +227,13 @@ static uint64_t count_ring_buffers(const struct client *client)
 {
     uint64_t count = 0;
 
-    list_for_each (edge, &client->root.late_dependants, struct edge, link)
+    list_for_each (edge, &client->root->late_dependants, struct edge, link)
         count +=
             edge->from->class->kind == KIND_BUFFER && ((struct buffer *)edge->from)->holds_rings;
     return count;
 }
 
-static void depart(struct connection *connection)
+static void tear_down(struct connection *connection)
 {
     struct client *client = &connection->client;
     uint64_t *left_behind = connection->call.cascade.counts;
@@ -243,12 +242,12 @@ static void depart(struct connection *connection)
         lane_halt(&connection->lane);
         watch_stop(client);
         poller_free(connection->poller);
-        wire_close(&connection->wire, client->farewell_code, client->farewell.text);
+        wire_close(&connection->wire, client->disconnect_code, client->disconnect_reason.text);
     }
     if (!connection->busy && !connection->emptying) {
         connection->emptying = true;
         connection->ring_buffers = count_ring_buffers(client);
-        clean_up(connection, &client->root);
+        clean_up(connection, client->root);
     }
     if (connection->busy)
         return;
@@ -259,15 +258,15 @@ static void depart(struct connection *connection)
     if (awaits_barrier(connection))
         return;
     left_behind[KIND_BUFFER] -= connection->ring_buffers;
-    if (connection->greeted || client->farewell_code)
+    if (connection->greeted || client->disconnect_code)
         activity_disconnected(client, left_behind);
     lane_finish(&connection->lane);
     client_retire(client);
     connection_free(connection);
 }
 
-/* Sends replies, and settles what to wait for next. */
-static void settle_wire(struct connection *connection)
+/* Sends replies, and chooses what to wait for next. */
+static void flush_and_poll(struct connection *connection)
 {
     struct wire *wire = &connection->wire;
     struct client *client = &connection->client;
@@ -277,10 +276,10 @@ static void settle_wire(struct connection *connection)
     bool unsent = frame_queue_length(&wire->output), unserved = frame_queue_ready(&wire->input);
 
     if (result < 0)
-        client_dismiss(client, result == -EPIPE ? 0 : -result, error.text);
+        client_disconnect(client, result == -EPIPE ? 0 : -result, error.text);
     if (wire->at_end && !unsent && !unserved && !connection->busy) {
         flush_posted_work(connection, monotonic_ns() + TASK_SLICE_NS);
-        client_dismiss(client, 0, NULL);
+        client_disconnect(client, 0, NULL);
     }
     if (can_serve(connection))
         task_schedule(&client->attention);
@@ -303,9 +302,9 @@ static void run(struct connection *connection)
                  &list_first(&client->lost_contexts, struct context, lost_link)->object);
     serve_requests(connection);
     if (!client->leaving)
-        settle_wire(connection);
+        flush_and_poll(connection);
     if (client->leaving)
-        depart(connection);
+        tear_down(connection);
 }
 
 static void on_attention(struct task *task)
@@ -322,7 +321,7 @@ static void on_socket(void *data, int events)
     if ((events & UV_READABLE) && !frame_queue_ready(&connection->wire.input))
         result = wire_receive(&connection->wire, &connection->client, &error);
     if (result < 0)
-        client_dismiss(&connection->client, -result, error.text);
+        client_disconnect(&connection->client, -result, error.text);
     run(connection);
 }
 
@@ -337,6 +336,7 @@ static int admit(struct connection *connection, struct error *error)
     connection->call.client = client;
     connection->call.complete = on_call_complete;
     lane_init(&connection->lane, client);
+    object_init_root(&connection->root, client);
     result = client_admit(client, error);
     if (result < 0)
         return result;
@@ -384,8 +384,8 @@ void connection_open(int fd, const char *tenant)
     connection_free(connection);
 }
 
-void connections_dismiss_all(void)
+void connections_close_all(void)
 {
     list_for_each (client, &clients, struct client, link)
-        client_dismiss(client, ESHUTDOWN, "the daemon is stopping");
+        client_disconnect(client, ESHUTDOWN, "the daemon is stopping");
 }

@@ -2,7 +2,7 @@
 
 #include "daemon/cm/cm.h"
 #include "daemon/server/inspect.h"
-#include "daemon/server/reload_calls.h"
+#include "daemon/server/status.h"
 #include "daemon/verbs/verbs.h"
 
 #include <stdalign.h>

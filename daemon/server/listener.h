@@ -2,16 +2,6 @@
 #pragma once
 
 #include "daemon/config/config.h"
-#include "util/list.h"
-
-/* A tenant whose socket could not be made. */
-struct down_tenant {
-    struct list link;
-    struct error reason;
-    char name[];
-};
-
-extern struct list down_tenants;
 
 /* Binds `path`, replacing a stale socket there but never a live one. */
 int listeners_open_main(const char *path, const struct config *config, struct error *error);

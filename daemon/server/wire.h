@@ -1,4 +1,4 @@
-/* A connection's socket: frames and descriptors in, frames out. It never waits. */
+/* A connection's socket: who is on it, frames and descriptors in, frames out. It never waits. */
 #pragma once
 
 #include "daemon/core/client.h"
@@ -30,3 +30,8 @@ void wire_trim(struct wire *wire);
 
 /* Closes it, after a last word to the client if `code`, a positive errno, is not 0. */
 void wire_close(struct wire *wire, int code, const char *reason);
+
+/* Sets all of `who` but its tenant. The caller frees who->groups, also after a failure. */
+int peer_identify(int fd, struct identity *who, pid_t *pid);
+/* Whether it connected from the daemon's network namespace; false if that cannot be told. */
+bool peer_shares_network(int fd);

@@ -1,4 +1,6 @@
 #include "daemon/verbs/call.h"
+#include "daemon/core/activity.h"
+#include "proto/frame.h"
 
 static void on_work(struct job *job)
 {
@@ -92,4 +94,29 @@ int call_created(struct call *call, struct object *object, int result)
 int call_finish_creation(struct call *call, int result)
 {
     return call_created(call, call->subject, result);
+}
+
+size_t kind_counts_to_message(const uint64_t counts[KIND_COUNT], struct kind_counts *field)
+{
+    size_t used = 0;
+
+    for (unsigned kind = 0; kind < KIND_COUNT; kind++) {
+        Verbsd__KindCount *count = &field->counts[used];
+
+        if (!counts[kind])
+            continue;
+        verbsd__kind_count__init(count);
+        count->kind = (Verbsd__Kind)kind;
+        count->count = counts[kind];
+        field->pointers[used++] = count;
+    }
+    return used;
+}
+
+bool send_event(struct event_stream *stream, const Verbsd__Event *event)
+{
+    uint8_t data[PROTOCOL_MAX_EVENT_SIZE];
+
+    return verbsd__event__get_packed_size(event) <= sizeof(data) &&
+           event_stream_send(stream, data, verbsd__event__pack(event, data));
 }

@@ -9,6 +9,7 @@
 #include "daemon/core/context.h"
 #include "daemon/core/devices.h"
 #include "daemon/datapath/queues.h"
+#include "proto/verbsd.pb-c.h"
 
 struct call;
 
@@ -89,6 +90,16 @@ int call_find(struct call *call, uint64_t handle, enum kind kind, void *result);
 int call_created(struct call *call, struct object *object, int result);
 /* The same as a call_finish, for `subject`. */
 int call_finish_creation(struct call *call, int result);
+
+/* A repeated KindCount field. */
+struct kind_counts {
+    Verbsd__KindCount counts[KIND_COUNT], *pointers[KIND_COUNT];
+};
+
+/* Leaves out the kinds that count 0, and returns how many `pointers` it set. */
+size_t kind_counts_to_message(const uint64_t counts[KIND_COUNT], struct kind_counts *field);
+/* As event_stream_send(). */
+bool send_event(struct event_stream *stream, const Verbsd__Event *event);
 
 #define call_set_reply(call, CASE, field, value)                                                   \
     ((call)->reply.body_case = VERBSD__REPLY__BODY_##CASE, (call)->reply.field = (value))

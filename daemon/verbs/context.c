@@ -141,6 +141,23 @@ static void on_device_events(void *data, int events)
     }
 }
 
+static void send_async_event(struct object *object, enum ibv_event_type type, uint8_t port,
+                             const char *reason)
+{
+    Verbsd__AsyncEvent body = VERBSD__ASYNC_EVENT__INIT;
+    Verbsd__Event event = VERBSD__EVENT__INIT;
+
+    body.event_type = type;
+    body.handle = object->handle;
+    body.port_num = port;
+    if (reason)
+        body.reason = (char *)reason;
+    event.body_case = VERBSD__EVENT__BODY_ASYNC_EVENT;
+    event.async_event = &body;
+    /* One that does not fit is dropped: the client has left thousands unread. */
+    send_event(object->context->events, &event);
+}
+
 static int open_context(struct call *call)
 {
     struct context *context = call->subject;
@@ -186,7 +203,7 @@ static int context_new(struct call *call, struct device *device, struct context 
         return refuse(&call->error, ENOMEM,
                       "the daemon is out of memory, or this user has %d devices open",
                       MAX_DEVICES_PER_ACCOUNT);
-    status = object_new(&context_class, &call->client->root, &context, &call->error);
+    status = object_new(&context_class, call->client->root, &context, &call->error);
     if (status < 0) {
         use->refusals++;
         return status;
@@ -194,8 +211,9 @@ static int context_new(struct call *call, struct device *device, struct context 
     context->object.context = context;
     context->device = device;
     context->ops = device->ops;
-    context->use = use;
+    context->use = context->object.device_use = use;
     use->objects[KIND_CONTEXT]++;
+    context->send_event = send_async_event;
     context->resume = resume_context;
     list_init(&context->leftovers);
     list_init(&context->paused_queues);

@@ -1,4 +1,3 @@
-#include "daemon/core/description.h"
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"

@@ -1,4 +1,3 @@
-#include "daemon/core/description.h"
 #include "daemon/verbs/qp.h"
 #include "daemon/verbs/verbs.h"
 #include "proto/names.h"
@@ -11,7 +10,7 @@ static int reply_destroyed(struct call *call, const uint64_t counts[KIND_COUNT],
     static struct kind_counts field;
 
     verbsd__destroyed__init(&destroyed);
-    destroyed.n_counts = describe_counts(counts, &field);
+    destroyed.n_counts = kind_counts_to_message(counts, &field);
     destroyed.counts = field.pointers;
     call_set_reply(call, DESTROYED, destroyed, &destroyed);
     return result;

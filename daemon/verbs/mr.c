@@ -1,5 +1,4 @@
 /* Memory regions: over buffers, or over ranges of a client's address space. */
-#include "daemon/core/description.h"
 #include "daemon/core/memory.h"
 #include "daemon/verbs/verbs.h"
 #include "proto/frame.h"

@@ -1,4 +1,3 @@
-#include "daemon/core/description.h"
 #include "daemon/core/window.h"
 #include "daemon/verbs/verbs.h"
 

@@ -1,7 +1,6 @@
 /* Creating and destroying QPs. */
 #include "daemon/verbs/qp.h"
 
-#include "daemon/core/description.h"
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
@@ -46,7 +45,7 @@ static int destroy_qp(struct object *object, struct error *error)
     return result < 0 ? result : object->context->ops->destroy_qp(qp->hw, error);
 }
 
-static void note_destroyed(struct object *object, int result)
+static void after_destroy(struct object *object, int result)
 {
     struct qp *qp = (struct qp *)object;
 
@@ -98,7 +97,7 @@ static const struct object_class qp_class = {
     .size = sizeof(struct qp),
     .stop = stop_qp,
     .destroy = destroy_qp,
-    .note_destroyed = note_destroyed,
+    .after_destroy = after_destroy,
     .abandon = close_queues,
     .release = release_qp,
     .describe = describe_qp,

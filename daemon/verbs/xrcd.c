@@ -1,4 +1,3 @@
-#include "daemon/core/description.h"
 #include "daemon/verbs/verbs.h"
 
 #include <fcntl.h>

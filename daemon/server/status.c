@@ -1,11 +1,13 @@
-#include "daemon/core/description.h"
+#include "daemon/server/status.h"
+#include "daemon/base/text.h"
 #include "daemon/core/settings.h"
-#include "daemon/server/connection.h"
-#include "daemon/server/inspect.h"
-#include "daemon/server/listener.h"
+#include <string.h>
 
 #define ACCOUNTS_PER_PAGE 4
 #define DOWN_TENANTS_LISTED 64
+
+struct refused_connections refused_connections;
+struct list down_tenants = LIST_INITIALIZER(down_tenants);
 
 /* A repeated Usage field. */
 struct usages {
@@ -90,7 +92,7 @@ static void list_device_use(struct device_use *use, struct listed_account *liste
 
     verbsd__device_use__init(message);
     message->device = use->device;
-    message->n_objects = describe_counts(use->objects, &listed->objects[index]);
+    message->n_objects = kind_counts_to_message(use->objects, &listed->objects[index]);
     message->objects = listed->objects[index].pointers;
     message->registered_bytes = use->registered_bytes;
     message->sends = use->sends;
@@ -144,4 +146,42 @@ int serve_list_accounts(struct call *call, const Verbsd__Page *request)
     }
     call_set_reply(call, ACCOUNTS, accounts, &page);
     return 0;
+}
+
+/* Calls, by the link of the job that they have no other use for. */
+static struct list waiting = LIST_INITIALIZER(waiting), begun = LIST_INITIALIZER(begun);
+static void (*start_reload)(void);
+
+void reload_calls_prepare(void (*request_reload)(void))
+{
+    start_reload = request_reload;
+}
+
+void reload_calls_begin(void)
+{
+    while (!list_is_empty(&waiting))
+        list_append(&begun, list_shift(&waiting));
+}
+
+void reload_calls_answer(int result, const char *failure)
+{
+    while (!list_is_empty(&begun)) {
+        struct call *call = container_of(list_shift(&begun), struct call, job.link);
+
+        if (result < 0)
+            text_escape(call->error.text, sizeof(call->error.text), failure, strlen(failure));
+        call->complete(call, result);
+    }
+}
+
+int serve_reload(struct call *call, const Verbsd__Empty *request)
+{
+    if (!client_administers(call->client))
+        return refuse(&call->error, EPERM,
+                      "only root and the daemon's own user may reload, on the main socket");
+    if (!start_reload)
+        return refuse(&call->error, EOPNOTSUPP, "this daemon has no file to reload");
+    list_append(&waiting, &call->job.link);
+    start_reload();
+    return PENDING;
 }
