@@ -14,7 +14,7 @@ DEEP_FUNCTIONS = {
     "rings": ["on_doorbells", "cq_ring_overrun", "window_invalidated", "fail_send",
               "address_space_read"],
     "card-requests": ["ibverbs_open_qp", "ibverbs_post_srq_recv", "host_accept", "host_establish"],
-    "card-rings": ["ibverbs_decoy_send", "ibverbs_post_window_work"],
+    "card-rings": ["ibverbs_substitute_send", "ibverbs_post_window_work"],
 }
 
 

@@ -5,7 +5,7 @@
 #include "daemon/device/cm.h"
 #include "daemon/device/cm/local.h"
 #include "daemon/device/cm/rdmacm_devices.h"
-#include "daemon/device/ibverbs/name.h"
+#include "daemon/device/ibverbs/driver.h"
 #include "util/macros.h"
 
 #include <fcntl.h>

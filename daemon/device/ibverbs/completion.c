@@ -6,10 +6,8 @@
 
 #define TIMESTAMP_FLAGS                                                                            \
     (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
-#define OFFERED_WC_FLAGS ((uint64_t)IBV_WC_STANDARD_FLAGS | TIMESTAMP_FLAGS)
 /* mlx4 keeps a timestamp where these would be, and refuses a CQ that asks for both. */
 #define DISPLACED_FLAGS (IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)
-#define OFFERED_CQ_FLAGS IBV_CREATE_CQ_ATTR_SINGLE_THREADED /* a hint, and not passed on */
 #define OFFERED_RESULT_FLAGS (IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV)
 
 /* Room for the completions of window work that the client did not signal. */
@@ -32,12 +30,6 @@ static int check_features(const struct ibverbs_context *context, const struct de
 {
     const char *name = context->base.device->name;
 
-    if (attr->wc_flags & ~OFFERED_WC_FLAGS)
-        return refuse(error, EOPNOTSUPP, "completion fields %#jx are not offered",
-                      (uintmax_t)(attr->wc_flags & ~OFFERED_WC_FLAGS));
-    if (attr->flags & ~OFFERED_CQ_FLAGS)
-        return refuse(error, EOPNOTSUPP, "CQ flags %#x are not offered",
-                      attr->flags & ~OFFERED_CQ_FLAGS);
     if ((attr->wc_flags & TIMESTAMP_FLAGS) && !context->attributes.completion_timestamp_mask)
         return refuse(error, EOPNOTSUPP, "%s has no completion timestamps", name);
     if (attr->comp_vector >= (uint32_t)context->verbs->num_comp_vectors)
@@ -123,8 +115,8 @@ int ibverbs_destroy_cq(struct device_cq *base, struct error *error)
 
     if (result < 0)
         return result;
-    ibverbs_notes_free(&cq->refused);
-    ibverbs_notes_free(&cq->reported);
+    ibverbs_tracked_free_all(&cq->refused);
+    ibverbs_tracked_free_all(&cq->reported);
     ibverbs_object_free(&cq->object);
     return 0;
 }
@@ -135,19 +127,13 @@ int ibverbs_req_notify_cq(struct device_cq *base, bool solicited_only)
     return verbs_status(ibv_req_notify_cq(cq_of(base)->object.cq, solicited_only));
 }
 
-void ibverbs_cq_notified(struct ibverbs_cq *cq)
-{
-    cq->armed = false;
-    cq->base.context->host->cq_event(cq->base.user);
-}
-
 void ibverbs_complete_refused(struct ibverbs_qp *qp, uint64_t wr_id, enum ibv_wc_status status,
                               const char *reason)
 {
     struct device_context *context = qp->base.context;
-    struct ibverbs_note *note = ibverbs_note_new(wr_id, status, reason);
+    struct ibverbs_tracked *tracked = ibverbs_tracked_new(wr_id, status, reason);
 
-    if (!note) {
+    if (!tracked) {
         struct device_event event = {
             .type = IBV_EVENT_QP_FATAL,
             .user = qp->base.user,
@@ -157,8 +143,8 @@ void ibverbs_complete_refused(struct ibverbs_qp *qp, uint64_t wr_id, enum ibv_wc
         context->host->async_event(context->user, &event);
         return;
     }
-    note->qp_num = qp->base.qp_num;
-    list_append(&qp->send_cq->refused, &note->link);
+    tracked->qp_num = qp->base.qp_num;
+    list_append(&qp->send_cq->refused, &tracked->link);
     if (qp->send_cq->armed)
         ibverbs_cq_notified(qp->send_cq);
 }
@@ -178,8 +164,10 @@ static int read_plain(struct ibverbs_cq *cq, unsigned count, struct device_wc *c
 
 static bool has_length(enum ibv_wc_opcode opcode)
 {
-    return (opcode & IBV_WC_RECV) || opcode == IBV_WC_RDMA_READ || opcode == IBV_WC_COMP_SWAP ||
-           opcode == IBV_WC_FETCH_ADD;
+    for (size_t i = 0; i < ARRAY_SIZE(work_opcodes); i++)
+        if (work_opcodes[i].completion == opcode && work_is(i, WORK_READS))
+            return true;
+    return opcode & IBV_WC_RECV;
 }
 
 /* A reader gives what the device's entry holds, even where its field does not apply. */
@@ -230,34 +218,43 @@ static int read_timed(struct ibverbs_cq *cq, unsigned count, struct device_wc *c
     return (int)found;
 }
 
-/* Keeps a note until the next poll, as the completion points to its reason. */
-static void report(struct ibverbs_cq *cq, struct ibverbs_note *note, struct device_wc *completion)
+/* Keeps the record until the next poll, as the completion points to its reason. */
+static void report(struct ibverbs_cq *cq, struct ibverbs_tracked *tracked,
+                   struct device_wc *completion)
 {
-    completion->wc.status = note->status;
-    completion->reason = note->reason[0] ? note->reason : NULL;
-    list_append(&cq->reported, &note->link);
+    completion->wc.status = tracked->status;
+    completion->reason = tracked->reason[0] ? tracked->reason : NULL;
+    list_append(&cq->reported, &tracked->link);
 }
 
 /* False if the completion is not for the client. */
-static bool apply_note(struct ibverbs_cq *cq, struct device_wc *completion)
+static bool finish_tracked(struct ibverbs_cq *cq, struct device_wc *completion)
 {
     struct ibverbs_context *context = context_of(cq->base.context);
-    struct ibverbs_note *note = ibverbs_note_take(context, completion->wc.wr_id);
+    struct ibverbs_tracked *tracked = ibverbs_untrack(context, completion->wc.wr_id);
     bool succeeded = completion->wc.status == IBV_WC_SUCCESS, hidden;
 
-    if (!note)
+    if (!tracked)
         return true;
-    /* A decoy can be flushed, and a decoy receive succeeds if nothing is written to it. */
-    if (note->status != IBV_WC_SUCCESS && !succeeded &&
+    /* A substitute can be flushed, and a substitute receive succeeds if nothing is written to it.
+     */
+    if (tracked->status != IBV_WC_SUCCESS && !succeeded &&
         completion->wc.status != IBV_WC_WR_FLUSH_ERR) {
         completion->wc.vendor_err = 0;
-        report(cq, note, completion);
+        report(cq, tracked, completion);
         return true;
     }
-    ibverbs_window_work_completed(note, succeeded);
-    hidden = note->hidden_in && succeeded;
-    free(note);
+    ibverbs_window_work_completed(tracked, succeeded);
+    hidden = tracked->hidden_in && succeeded;
+    free(tracked);
     return !hidden;
+}
+
+static struct ibverbs_qp *find_qp(struct ibverbs_context *context, uint32_t qp_num)
+{
+    uint32_t *key = keymap_find(&context->qps, qp_num);
+
+    return key ? container_of(key, struct ibverbs_qp, base.qp_num) : NULL;
 }
 
 static void inspect_success(struct ibverbs_context *context, struct ibv_wc *wc)
@@ -270,7 +267,7 @@ static void inspect_success(struct ibverbs_context *context, struct ibv_wc *wc)
     if (wc->wc_flags & IBV_WC_WITH_INV)
         ibverbs_window_invalidated(context, wc->invalidated_rkey);
     if (context->driver->lazy_flush) {
-        struct ibverbs_qp *qp = ibverbs_find_qp(context, wc->qp_num);
+        struct ibverbs_qp *qp = find_qp(context, wc->qp_num);
 
         if (qp && qp->receives > 0)
             qp->receives--;
@@ -280,7 +277,7 @@ static void inspect_success(struct ibverbs_context *context, struct ibv_wc *wc)
 static void inspect_failure(struct ibverbs_context *context, struct device_wc *completion)
 {
     struct ibv_wc *wc = &completion->wc;
-    struct ibverbs_qp *qp = ibverbs_find_qp(context, wc->qp_num);
+    struct ibverbs_qp *qp = find_qp(context, wc->qp_num);
 
     *wc = (struct ibv_wc){
         .wr_id = wc->wr_id,
@@ -301,7 +298,7 @@ static unsigned inspect(struct ibverbs_cq *cq, unsigned count, struct device_wc 
     unsigned kept = 0;
 
     for (struct device_wc *next = completions; next < completions + count; next++) {
-        if (context->notes && !apply_note(cq, next))
+        if (context->tracked && !finish_tracked(cq, next))
             continue;
         if (next->wc.status == IBV_WC_SUCCESS)
             inspect_success(context, &next->wc);
@@ -319,7 +316,7 @@ int ibverbs_poll_cq(struct device_cq *base, unsigned count, struct device_wc *co
     struct ibverbs_cq *cq = cq_of(base);
     unsigned filled = 0;
 
-    ibverbs_notes_free(&cq->reported);
+    ibverbs_tracked_free_all(&cq->reported);
     while (filled < count) {
         unsigned wanted = MIN(count - filled, POLL_CHUNK);
         int found = (cq->fields ? read_timed : read_plain)(cq, wanted, completions + filled);
@@ -331,12 +328,12 @@ int ibverbs_poll_cq(struct device_cq *base, unsigned count, struct device_wc *co
             break;
     }
     while (filled < count && !list_is_empty(&cq->refused)) {
-        struct ibverbs_note *note =
-            container_of(list_shift(&cq->refused), struct ibverbs_note, link);
+        struct ibverbs_tracked *tracked =
+            container_of(list_shift(&cq->refused), struct ibverbs_tracked, link);
 
         completions[filled] =
-            (struct device_wc){.wc = {.wr_id = note->wr_id, .qp_num = note->qp_num}};
-        report(cq, note, &completions[filled++]);
+            (struct device_wc){.wc = {.wr_id = tracked->wr_id, .qp_num = tracked->qp_num}};
+        report(cq, tracked, &completions[filled++]);
     }
     return (int)filled;
 }

@@ -1,10 +1,15 @@
-/* Which provider is behind a device, and whether it can be trusted with other processes' work. */
-#include "daemon/device/ibverbs/backend.h"
+#include "daemon/device/ibverbs/driver.h"
 
+#include "util/macros.h"
+
+#include <endian.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#define LARGEST_MLX_PAGE (UINT64_C(1) << 31)
 
 /* docs/devices.md lists what to look for in a provider's source before it is added here. */
 static const struct ibverbs_driver drivers[] = {
@@ -13,13 +18,27 @@ static const struct ibverbs_driver drivers[] = {
         .mappings_per_queue = 1,
         .unbind_needs_mr = true,
         .lazy_flush = true,
-        .fragile_windows = true,
-        .hasty_errors = true,
+        .mishandles_windows = true,
+        .errors_end_retries = true,
         .kernel_invalidate_flag = true,
     },
     /* The mappings are estimates: doorbell pages, and queues large enough for malloc() to map. */
-    {.name = "mlx4", .mappings_per_context = 4, .mappings_per_queue = 2, .unbind_needs_mr = true},
-    {.name = "mlx5", .mappings_per_context = 16, .mappings_per_queue = 2},
+    {
+        .name = "mlx4",
+        .mappings_per_context = 4,
+        .mappings_per_queue = 2,
+        /* As large as the address and the bus address agree: mlx4_ib_umem_calc_optimal_mtt_size. */
+        .largest_page = LARGEST_MLX_PAGE,
+        .unbind_needs_mr = true,
+    },
+    {
+        .name = "mlx5",
+        .mappings_per_context = 16,
+        .mappings_per_queue = 2,
+        /* Before Linux 5.11, as large as both are aligned, up to the length: mlx5_ib_cont_pages. */
+        .largest_page = LARGEST_MLX_PAGE,
+        .page_within_length = true,
+    },
     {
         .name = "irdma",
         .mappings_per_context = 2,
@@ -91,12 +110,6 @@ static void read_driver_name(const struct ibv_device *device, char *name, size_t
     snprintf(name, size, "%.*s", (int)size - 1, found);
 }
 
-/* The kernel's names go on after the provider's: mlx5_core, mlx5_core.sf, hns3. */
-static bool is_named(const struct ibverbs_driver *driver, const char *name)
-{
-    return strncmp(name, driver->name, strlen(driver->name)) == 0;
-}
-
 const struct ibverbs_driver *ibverbs_identify(const struct ibv_device *device, char *name,
                                               size_t size)
 {
@@ -105,10 +118,54 @@ const struct ibverbs_driver *ibverbs_identify(const struct ibv_device *device, c
         /* Older kernels show the network card's driver for a siw device on top of it. */
         bool borrowed = !drivers[i].unsupported && device->transport_type != IBV_TRANSPORT_IB;
 
-        if (is_named(&drivers[i], name) && !borrowed) {
+        /* The kernel's names go on after the provider's: mlx5_core, mlx5_core.sf, hns3. */
+        if (strncmp(name, drivers[i].name, strlen(drivers[i].name)) == 0 && !borrowed) {
             snprintf(name, size, "%s", drivers[i].name);
             return &drivers[i];
         }
     }
     return &unreviewed;
+}
+
+static bool read_attribute(const char *folder, const char *name, char *text, int size)
+{
+    char path[PATH_MAX];
+    FILE *file;
+    bool found;
+
+    snprintf(path, sizeof(path), "%s/%s", folder, name);
+    file = fopen(path, "re");
+    if (!file)
+        return false;
+    found = fgets(text, size, file) != NULL;
+    fclose(file);
+    if (found)
+        text[strcspn(text, "\n")] = '\0';
+    return found;
+}
+
+struct ibv_device ibverbs_as_named_now(const struct ibv_device *device)
+{
+    struct ibv_device now = *device;
+    char name[sizeof(now.name)], *last = strrchr(now.ibdev_path, '/');
+
+    if (last && read_attribute(device->dev_path, "ibdev", name, sizeof(name))) {
+        snprintf(now.name, sizeof(now.name), "%s", name);
+        snprintf(last, sizeof(now.ibdev_path) - (size_t)(last - now.ibdev_path), "/%s", name);
+    }
+    return now;
+}
+
+int ibverbs_read_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
+{
+    struct ibv_device now = ibverbs_as_named_now(context->device);
+    char name[32], text[16];
+
+    if (strcmp(now.name, context->device->name) == 0)
+        return ibv_query_pkey(context, port, index, pkey);
+    snprintf(name, sizeof(name), "ports/%u/pkeys/%d", port, index);
+    if (!read_attribute(now.ibdev_path, name, text, sizeof(text)))
+        return -1;
+    *pkey = htobe16((uint16_t)strtoul(text, NULL, 16));
+    return 0;
 }

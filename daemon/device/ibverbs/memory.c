@@ -1,28 +1,13 @@
-/* Protection domains, regions, and the check of a request's addresses against them. */
+/* Protection and XRC domains, regions, and the check of a work request's SGEs against them. */
 #include "daemon/device/ibverbs/backend.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define OFFERED_ACCESS                                                                             \
+/* Not passed on: IBV_ACCESS_HUGETLB is a hint, and an iova of 0 makes a region zero-based. */
+#define PASSED_ACCESS                                                                              \
     (IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND | IBV_ACCESS_OPTIONAL_RANGE)
-/* Accepted, and not passed on: one is a hint, and an iova of 0 has the effect of the other. */
-#define IMPLIED_ACCESS (IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED)
-
-#define LARGEST_MLX_PAGE (UINT64_C(1) << 31)
-
-/*
- * mlx4 takes a page as large as the address and the bus address agree, however short the region
- * (mlx4_ib_umem_calc_optimal_mtt_size). Before Linux 5.11, mlx5 takes one as large as both are
- * aligned, up to the region's length (mlx5_ib_cont_pages).
- */
-static void describe_pages(const struct ibverbs_driver *driver, struct device_pd *pd)
-{
-    pd->page_within_length = strcmp(driver->name, "mlx5") == 0;
-    if (pd->page_within_length || strcmp(driver->name, "mlx4") == 0)
-        pd->largest_page = LARGEST_MLX_PAGE;
-}
 
 int ibverbs_alloc_pd(struct device_context *base, struct device_pd **made, struct error *error)
 {
@@ -38,8 +23,8 @@ int ibverbs_alloc_pd(struct device_context *base, struct device_pd **made, struc
         return ibverbs_explain(base->device, result, error, "allocate a PD");
     }
     ibverbs_object_add(context, &pd->object, IBVERBS_PD);
-    pd->base.context = base;
-    describe_pages(context->driver, &pd->base);
+    pd->base = (struct device_pd){base, context->driver->largest_page,
+                                  context->driver->page_within_length};
     *made = &pd->base;
     return 0;
 }
@@ -49,23 +34,46 @@ int ibverbs_dealloc_pd(struct device_pd *pd, struct error *error)
     return ibverbs_object_destroy(pd->context, &pd_of(pd)->object, error);
 }
 
-static int check_region(const struct device_mr_attr *attr, struct error *error)
+static int explain_xrcd(const struct device *device, const struct device_xrcd_attr *attr, int code,
+                        struct error *error)
 {
-    unsigned unknown = attr->access & ~(unsigned)(OFFERED_ACCESS | IMPLIED_ACCESS);
+    if (code == -EAGAIN && !(attr->oflags & O_CREAT))
+        return refuse(error, EAGAIN, "the file has no XRC domain on %s, and O_CREAT was not given",
+                      device->name);
+    if (code == -EINVAL && attr->fd >= 0 && (attr->oflags & O_EXCL))
+        return refuse(error, EINVAL, "the file has an XRC domain on %s, and O_EXCL was given",
+                      device->name);
+    return ibverbs_explain(device, code, error, "open an XRC domain");
+}
 
-    if (attr->access & IBV_ACCESS_ON_DEMAND)
-        return refuse(error, EOPNOTSUPP, "on-demand paging is not offered");
-    if (unknown)
-        return refuse(error, EINVAL, "unknown access flags %#x", unknown);
-    if ((attr->access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
-        !(attr->access & IBV_ACCESS_LOCAL_WRITE))
-        return refuse(error, EINVAL, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
-    if ((attr->access & IBV_ACCESS_ZERO_BASED) && attr->iova != 0)
-        return refuse(error, EINVAL, "a zero-based region needs an iova of 0");
-    if (!range_fits(attr->iova, attr->length, UINT64_MAX))
-        return refuse(error, EINVAL, "%" PRIu64 " bytes at iova %#" PRIx64 " wrap around",
-                      attr->length, attr->iova);
+int ibverbs_open_xrcd(struct device_context *base, const struct device_xrcd_attr *attr,
+                      struct device_xrcd **made, struct error *error)
+{
+    struct ibverbs_context *context = context_of(base);
+    struct ibv_xrcd_init_attr init = {
+        .comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
+        .fd = attr->fd,
+        .oflags = attr->oflags & (O_CREAT | O_EXCL),
+    };
+    struct ibverbs_xrcd *xrcd = calloc(1, sizeof(*xrcd));
+    int result;
+
+    if (!xrcd)
+        return refuse_no_memory(error);
+    result = verbs_create(xrcd->object.xrcd, ibv_open_xrcd(context->verbs, &init));
+    if (result < 0) {
+        free(xrcd);
+        return explain_xrcd(base->device, attr, result, error);
+    }
+    ibverbs_object_add(context, &xrcd->object, IBVERBS_XRCD);
+    xrcd->base.context = base;
+    *made = &xrcd->base;
     return 0;
+}
+
+int ibverbs_close_xrcd(struct device_xrcd *xrcd, struct error *error)
+{
+    return ibverbs_object_destroy(xrcd->context, &xrcd_of(xrcd)->object, error);
 }
 
 /* The kernel compares the offsets in the first page, and no more. */
@@ -88,16 +96,16 @@ int ibverbs_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, stru
 {
     struct ibverbs_context *context = context_of(pd->context);
     struct ibverbs_mr *mr;
-    int result = check_region(attr, error);
+    int result = check_placement(pd, attr, error);
 
-    if (result < 0 || (result = check_placement(pd, attr, error)) < 0)
+    if (result < 0)
         return result;
     mr = calloc(1, sizeof(*mr));
     if (!mr)
         return refuse_no_memory(error);
     result = verbs_create(mr->object.mr,
                           ibv_reg_mr_iova2(pd_of(pd)->object.pd, attr->address, attr->length,
-                                           attr->iova, attr->access & OFFERED_ACCESS));
+                                           attr->iova, attr->access & PASSED_ACCESS));
     if (result < 0) {
         free(mr);
         return ibverbs_explain_registration(pd->context->device, result, attr->length, error);

@@ -2,24 +2,19 @@
 ibverbs_device_lib = static_library(
   'ibverbs_device',
   files(
+    'address.c',
     'completion.c',
-    'context.c',
-    'datagram.c',
-    'decoy.c',
     'device.c',
     'driver.c',
-    'errors.c',
     'events.c',
     'memory.c',
-    'note.c',
     'object.c',
+    'post.c',
     'qp.c',
-    'receive.c',
-    'send.c',
-    'srq.c',
+    'tracking.c',
     'window.c',
   ),
-  dependencies: [base, ibverbs_headers, threads],
+  dependencies: [base, proto, threads],
 )
 ibverbs_device = declare_dependency(
   link_with: ibverbs_device_lib,

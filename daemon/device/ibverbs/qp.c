@@ -1,18 +1,10 @@
-/* Queue pairs and their states. */
+/* Creating, modifying and destroying queue pairs and shared receive queues. */
 #include "daemon/device/ibverbs/backend.h"
+#include "proto/names.h"
 
 #include <stdlib.h>
 
-/* Every attribute up to IBV_QP_DEST_QPN. */
-#define STANDARD_ATTRIBUTES ((IBV_QP_DEST_QPN << 1) - 1U)
 #define CONTROLLED_QKEY 0x80000000U
-
-static const char *state_name(enum ibv_qp_state state)
-{
-    static const char *const names[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-
-    return (unsigned)state < ARRAY_SIZE(names) ? names[state] : "an unknown state";
-}
 
 static int check_creation(const struct ibverbs_context *context, const struct device_qp_attr *attr,
                           struct error *error)
@@ -24,8 +16,6 @@ static int check_creation(const struct ibverbs_context *context, const struct de
     uint32_t requests = MAX(cap->max_send_wr, attr->srq ? 0 : cap->max_recv_wr);
     uint32_t sges = MAX(cap->max_send_sge, attr->srq ? 0 : cap->max_recv_sge);
 
-    if (!xrc && attr->type != IBV_QPT_RC && attr->type != IBV_QPT_UC && attr->type != IBV_QPT_UD)
-        return refuse(error, EOPNOTSUPP, "QP type %d is not offered", (int)attr->type);
     if (xrc && !(most->device_cap_flags & IBV_DEVICE_XRC))
         return refuse(error, EOPNOTSUPP, "%s has no XRC", name);
     if (requests > (uint32_t)most->max_qp_wr)
@@ -55,7 +45,7 @@ static struct ibv_qp *create_verbs_qp(struct ibv_context *context,
     init.recv_cq = attr->recv_cq ? cq_of(attr->recv_cq)->object.cq : NULL;
     init.srq = attr->srq ? srq_of(attr->srq)->object.srq : NULL;
     init.cap = attr->cap;
-    /* A decoy has one SGE. */
+    /* A substitute has one SGE. */
     init.cap.max_send_sge = MAX(init.cap.max_send_sge, 1);
     init.cap.max_recv_sge = MAX(init.cap.max_recv_sge, 1);
     if (!init.recv_cq || init.srq)
@@ -79,7 +69,7 @@ static int wrap(struct ibverbs_context *context, struct ibv_qp *verbs, struct de
     verbs->qp_context = qp;
     qp->object.qp = verbs;
     qp->send_cq = send_cq ? cq_of(send_cq) : NULL;
-    list_init(&qp->notebook.notes);
+    list_init(&qp->tracker.requests);
     list_init(&qp->windows);
     ibverbs_object_add(context, &qp->object, IBVERBS_QP);
     *made = &qp->base;
@@ -134,8 +124,6 @@ static int check_modification(const struct ibverbs_context *context, const struc
 
     if (mask & (IBV_QP_CAP | IBV_QP_RATE_LIMIT))
         return refuse(error, EOPNOTSUPP, "IBV_QP_CAP and IBV_QP_RATE_LIMIT are not offered");
-    if (mask & ~STANDARD_ATTRIBUTES)
-        return refuse(error, EINVAL, "unknown QP attributes %#x", mask & ~STANDARD_ATTRIBUTES);
     /* libibverbs narrows it to a byte on its way to the kernel. */
     if ((mask & IBV_QP_STATE) && (unsigned)attr->qp_state > IBV_QPS_ERR)
         return refuse(error, EINVAL, "%u is not a QP state", (unsigned)attr->qp_state);
@@ -170,7 +158,7 @@ int ibverbs_modify_qp(struct device_qp *base, const struct ibv_qp_attr *attr, un
             return result;
         return ibverbs_explain(base->context->device, result, error,
                                "move QP %u from %s to %s with attribute mask %#x", base->qp_num,
-                               state_name(from), state_name(to), mask);
+                               qp_state_name(from), qp_state_name(to), mask);
     }
     if (!(mask & IBV_QP_STATE))
         return 0;
@@ -178,108 +166,10 @@ int ibverbs_modify_qp(struct device_qp *base, const struct ibv_qp_attr *attr, un
     if (to == IBV_QPS_RESET) {
         qp->receives = 0;
         qp->bypassed = false;
-        ibverbs_windows_settle(qp);
-        ibverbs_notebook_clear(context, &qp->notebook);
+        ibverbs_windows_assume_bound(qp);
+        ibverbs_tracker_clear(context, &qp->tracker);
     }
     return 0;
-}
-
-static bool is_stopped(enum ibv_qp_state state)
-{
-    return state == IBV_QPS_ERR || state == IBV_QPS_SQE;
-}
-
-/* False unless it is news that the QP has stopped. */
-static bool note_state(struct ibverbs_qp *qp, enum ibv_qp_state state)
-{
-    if (!is_stopped(state) || state == qp->state)
-        return false;
-    qp->state = state;
-    ibverbs_qp_posted(qp); /* for what was posted since it stopped */
-    return true;
-}
-
-static void report_state(struct ibverbs_qp *qp, enum ibv_qp_state state, const char *reason)
-{
-    const struct device_host *host = qp->base.context->host;
-
-    if (note_state(qp, state) && host->qp_failed)
-        host->qp_failed(qp->base.user, state, reason);
-}
-
-static int query(struct ibverbs_qp *qp, struct ibv_qp_attr *attr, unsigned mask)
-{
-    struct ibv_qp_init_attr init;
-
-    *attr = (struct ibv_qp_attr){0};
-    return verbs_status(ibv_query_qp(qp->object.qp, attr, (int)mask, &init));
-}
-
-int ibverbs_query_qp(struct device_qp *qp, struct ibv_qp_attr *attr, struct error *error)
-{
-    int result = query(qp_of(qp), attr, STANDARD_ATTRIBUTES);
-
-    if (result == 0)
-        note_state(qp_of(qp), attr->qp_state);
-    return ibverbs_explain(qp->context->device, result, error, "query QP %u", qp->qp_num);
-}
-
-/* A driver that flushes lazily needs these calls in the midst of posting, and has no firmware. */
-static bool leaves_commands_to_host(const struct ibverbs_qp *qp)
-{
-    return qp->base.context->host->query_qp_later &&
-           !context_of(qp->base.context)->driver->lazy_flush;
-}
-
-void ibverbs_qp_ask_state(struct ibverbs_qp *qp, const char *reason)
-{
-    struct ibv_qp_attr attr;
-
-    if (qp->state == IBV_QPS_ERR)
-        return;
-    if (leaves_commands_to_host(qp))
-        qp->base.context->host->query_qp_later(qp->base.user, reason);
-    else if (query(qp, &attr, IBV_QP_STATE) == 0)
-        report_state(qp, attr.qp_state, reason);
-}
-
-/* A failed completion proves nothing by itself: it may date from before a reset. */
-void ibverbs_qp_check_state(struct ibverbs_qp *qp, const char *reason)
-{
-    if (qp->state != IBV_QPS_RESET && !is_stopped(qp->state))
-        ibverbs_qp_ask_state(qp, reason);
-}
-
-static void move_to_error(struct ibverbs_qp *qp)
-{
-    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
-
-    /* Fails only in RESET, which holds no work, or with the device, which has its own event. */
-    ibv_modify_qp(qp->object.qp, &attr, IBV_QP_STATE);
-}
-
-void ibverbs_qp_fail(struct ibverbs_qp *qp, const char *reason)
-{
-    if (qp->state == IBV_QPS_ERR)
-        return;
-    if (leaves_commands_to_host(qp))
-        qp->base.context->host->stop_qp_later(qp->base.user, reason);
-    else
-        move_to_error(qp);
-    report_state(qp, IBV_QPS_ERR, reason);
-}
-
-void ibverbs_qp_posted(struct ibverbs_qp *qp)
-{
-    if (qp->state == IBV_QPS_ERR && context_of(qp->base.context)->driver->lazy_flush)
-        move_to_error(qp);
-}
-
-struct ibverbs_qp *ibverbs_find_qp(struct ibverbs_context *context, uint32_t qp_num)
-{
-    uint32_t *key = keymap_find(&context->qps, qp_num);
-
-    return key ? container_of(key, struct ibverbs_qp, base.qp_num) : NULL;
 }
 
 int ibverbs_destroy_qp(struct device_qp *base, struct error *error)
@@ -289,13 +179,101 @@ int ibverbs_destroy_qp(struct device_qp *base, struct error *error)
     int result;
 
     ibverbs_submit_batch(context);
-    result = ibverbs_windows_let_go(qp, error);
+    result = ibverbs_windows_detach(qp, error);
     if (result == 0)
         result = ibverbs_object_release(context, &qp->object, error);
     if (result < 0)
         return result;
     keymap_remove(&context->qps, &base->qp_num);
-    ibverbs_notebook_clear(context, &qp->notebook);
+    ibverbs_tracker_clear(context, &qp->tracker);
     ibverbs_object_free(&qp->object);
+    return 0;
+}
+
+static int create_verbs_srq(struct ibverbs_srq *srq, const struct device_srq_attr *attr)
+{
+    struct ibv_pd *pd = pd_of(attr->pd)->object.pd;
+    struct ibv_srq_init_attr plain = {.srq_context = srq, .attr = attr->limits};
+    struct ibv_srq_init_attr_ex xrc;
+    int result;
+
+    plain.attr.max_sge = MAX(plain.attr.max_sge, 1); /* a substitute has one */
+    if (!attr->xrcd)
+        return verbs_create(srq->object.srq, ibv_create_srq(pd, &plain));
+
+    xrc = (struct ibv_srq_init_attr_ex){
+        .srq_context = srq,
+        .attr = plain.attr,
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD |
+                     IBV_SRQ_INIT_ATTR_CQ,
+        .srq_type = IBV_SRQT_XRC,
+        .pd = pd,
+        .xrcd = xrcd_of(attr->xrcd)->object.xrcd,
+        .cq = cq_of(attr->cq)->object.cq,
+    };
+    result = verbs_create(srq->object.srq, ibv_create_srq_ex(pd->context, &xrc));
+    if (result < 0)
+        return result;
+    result = verbs_status(ibv_get_srq_num(srq->object.srq, &srq->base.srq_num));
+    if (result < 0)
+        ibv_destroy_srq(srq->object.srq);
+    return result;
+}
+
+int ibverbs_create_srq(const struct device_srq_attr *attr, void *user, struct device_srq **made,
+                       struct error *error)
+{
+    struct device_context *base = attr->pd->context;
+    const struct ibv_device_attr *most = &context_of(base)->attributes.orig_attr;
+    struct ibverbs_srq *srq;
+    int result;
+
+    if (attr->limits.max_wr < 1 || attr->limits.max_wr > (uint32_t)most->max_srq_wr ||
+        attr->limits.max_sge > (uint32_t)most->max_srq_sge)
+        return refuse(error, EINVAL,
+                      "an SRQ on %s has 1 to %d requests of up to %d SGEs, not %u of %u",
+                      base->device->name, most->max_srq_wr, most->max_srq_sge, attr->limits.max_wr,
+                      attr->limits.max_sge);
+    srq = calloc(1, sizeof(*srq));
+    if (!srq)
+        return refuse_no_memory(error);
+    srq->base = (struct device_srq){.context = base, .user = user};
+    result = create_verbs_srq(srq, attr);
+    if (result < 0) {
+        free(srq);
+        return ibverbs_explain(base->device, result, error, "create an SRQ of %u requests",
+                               attr->limits.max_wr);
+    }
+    list_init(&srq->tracker.requests);
+    ibverbs_object_add(context_of(base), &srq->object, IBVERBS_SRQ);
+    *made = &srq->base;
+    return 0;
+}
+
+int ibverbs_set_srq_limit(struct device_srq *srq, uint32_t limit, struct error *error)
+{
+    struct ibv_srq_attr attr = {.srq_limit = limit};
+    int result = verbs_status(ibv_modify_srq(srq_of(srq)->object.srq, &attr, IBV_SRQ_LIMIT));
+
+    return ibverbs_explain(srq->context->device, result, error, "set the SRQ's limit to %u", limit);
+}
+
+int ibverbs_query_srq(struct device_srq *srq, struct ibv_srq_attr *attr, struct error *error)
+{
+    int result = verbs_status(ibv_query_srq(srq_of(srq)->object.srq, attr));
+
+    return ibverbs_explain(srq->context->device, result, error, "query the SRQ");
+}
+
+int ibverbs_destroy_srq(struct device_srq *base, struct error *error)
+{
+    struct ibverbs_context *context = context_of(base->context);
+    struct ibverbs_srq *srq = srq_of(base);
+    int result = ibverbs_object_release(context, &srq->object, error);
+
+    if (result < 0)
+        return result;
+    ibverbs_tracker_clear(context, &srq->tracker);
+    ibverbs_object_free(&srq->object);
     return 0;
 }

@@ -14,12 +14,9 @@ int ibverbs_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_
                      struct error *error)
 {
     struct ibverbs_context *context = context_of(pd->context);
-    struct ibverbs_mw *window;
+    struct ibverbs_mw *window = calloc(1, sizeof(*window));
     int result;
 
-    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-        return refuse(error, EINVAL, "a window is of type 1 or 2, not %d", (int)type);
-    window = calloc(1, sizeof(*window));
     if (!window)
         return refuse_no_memory(error);
     result = verbs_create(window->object.mw, ibv_alloc_mw(pd_of(pd)->object.pd, type));
@@ -30,7 +27,7 @@ int ibverbs_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_
     }
     window->base = (struct device_mw){pd->context, window->object.mw->rkey};
     window->index = window->base.rkey >> KEY_BITS;
-    list_init(&window->notes);
+    list_init(&window->pending);
     if (keymap_insert(&context->windows, &window->index) < 0) {
         ibv_dealloc_mw(window->object.mw);
         free(window);
@@ -41,14 +38,14 @@ int ibverbs_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_
     return 0;
 }
 
-static void detach_note(struct ibverbs_note *note)
+static void detach_tracked(struct ibverbs_tracked *tracked)
 {
-    list_remove(&note->window_link);
-    note->window = NULL;
+    list_remove(&tracked->window_link);
+    tracked->window = NULL;
 }
 
 /* Destroys the device's window. The backend's stays, and can only be deallocated. */
-static int retire(struct ibverbs_mw *window, struct error *error)
+static int release_window(struct ibverbs_mw *window, struct error *error)
 {
     struct ibverbs_context *context = context_of(window->base.context);
     int result = ibverbs_object_release(context, &window->object, error);
@@ -56,15 +53,15 @@ static int retire(struct ibverbs_mw *window, struct error *error)
     if (result < 0)
         return result;
     keymap_remove(&context->windows, &window->index);
-    list_remove(&window->holder_link);
-    list_for_each_safe (note, &window->notes, struct ibverbs_note, window_link)
-        detach_note(note);
+    list_remove(&window->qp_link);
+    list_for_each_safe (tracked, &window->pending, struct ibverbs_tracked, window_link)
+        detach_tracked(tracked);
     return 0;
 }
 
 int ibverbs_dealloc_mw(struct device_mw *mw, struct error *error)
 {
-    int result = retire(mw_of(mw), error);
+    int result = release_window(mw_of(mw), error);
 
     if (result == 0)
         ibverbs_object_free(&mw_of(mw)->object);
@@ -79,12 +76,12 @@ static struct ibverbs_mw *find_window(const struct ibverbs_context *context, uin
     return window && window->object.mw->rkey == rkey ? window : NULL;
 }
 
-static void set_holder(struct ibverbs_mw *window, struct ibverbs_qp *qp)
+static void attach_to_qp(struct ibverbs_mw *window, struct ibverbs_qp *qp)
 {
     if (window->object.mw->type != IBV_MW_TYPE_2)
         return;
-    list_remove(&window->holder_link);
-    list_append(&qp->windows, &window->holder_link);
+    list_remove(&window->qp_link);
+    list_append(&qp->windows, &window->qp_link);
 }
 
 static int check_bound_range(const struct ibv_pd *pd, const struct device_send_wr *wr,
@@ -133,7 +130,7 @@ static struct ibverbs_mw *check_invalidation(const struct ibverbs_qp *qp, uint32
         error_format(why, "rkey %#x names no window of the QP's PD", rkey);
     else if (window->object.mw->type != IBV_MW_TYPE_2)
         error_format(why, "rkey %#x names a type 1 window, which cannot be invalidated", rkey);
-    else if (!window->bound && context->driver->fragile_windows)
+    else if (!window->bound && context->driver->mishandles_windows)
         error_format(why, "the window of rkey %#x is not bound", rkey);
     else
         return window;
@@ -187,31 +184,31 @@ static int post_bind(struct ibverbs_qp *qp, const struct device_send_wr *wr,
 
 /*
  * Arranges to hear how the request ends, signaling it if the client did not. With no room for that
- * in the CQ there is no note, and the request is taken to succeed.
+ * in the CQ the request is not tracked, and is taken to succeed.
  */
-static struct ibverbs_note *watch(struct ibverbs_qp *qp, struct ibverbs_mw *window,
-                                  struct ibv_send_wr *request)
+static struct ibverbs_tracked *track(struct ibverbs_qp *qp, struct ibverbs_mw *window,
+                                     struct ibv_send_wr *request)
 {
     bool hidden = !(request->send_flags & IBV_SEND_SIGNALED);
-    struct ibverbs_note *note;
+    struct ibverbs_tracked *tracked;
 
     if (hidden && qp->send_cq->hidden >= qp->send_cq->spare)
         return NULL;
-    note = ibverbs_note_new(request->wr_id, IBV_WC_SUCCESS, NULL);
-    if (!note || !ibverbs_note_file(context_of(qp->base.context), &qp->notebook, note))
+    tracked = ibverbs_tracked_new(request->wr_id, IBV_WC_SUCCESS, NULL);
+    if (!tracked || !ibverbs_track(context_of(qp->base.context), &qp->tracker, tracked))
         return NULL;
-    note->window = window;
-    note->qp = qp;
-    note->binds = request->opcode == IBV_WR_BIND_MW;
-    note->was_bound = window->bound;
-    note->previous_rkey = window->object.mw->rkey;
-    list_append(&window->notes, &note->window_link);
+    tracked->window = window;
+    tracked->qp = qp;
+    tracked->binds = request->opcode == IBV_WR_BIND_MW;
+    tracked->was_bound = window->bound;
+    tracked->previous_rkey = window->object.mw->rkey;
+    list_append(&window->pending, &tracked->window_link);
     if (hidden) {
-        note->hidden_in = qp->send_cq;
+        tracked->hidden_in = qp->send_cq;
         qp->send_cq->hidden++;
         request->send_flags |= IBV_SEND_SIGNALED;
     }
-    return note;
+    return tracked;
 }
 
 enum ibv_wc_status ibverbs_post_window_work(struct ibverbs_qp *qp, const struct device_send_wr *wr,
@@ -226,50 +223,50 @@ enum ibv_wc_status ibverbs_post_window_work(struct ibverbs_qp *qp, const struct 
     };
     struct ibverbs_mw *window =
         binds ? mw_of(wr->bind.mw) : check_invalidation(qp, wr->immediate, why);
-    struct ibverbs_note *note;
+    struct ibverbs_tracked *tracked;
     int result;
 
     if (!window || (binds && check_bind(qp->object.qp->pd, wr, why) < 0))
         return IBV_WC_MW_BIND_ERR;
-    note = watch(qp, window, &request);
+    tracked = track(qp, window, &request);
     result = binds ? post_bind(qp, wr, &request) : post_alone(qp->object.qp, &request);
     if (result < 0) {
-        if (note) {
-            detach_note(note);
-            free(ibverbs_note_take(context_of(qp->base.context), wr->wr_id));
+        if (tracked) {
+            detach_tracked(tracked);
+            free(ibverbs_untrack(context_of(qp->base.context), wr->wr_id));
         }
         ibverbs_explain(qp->base.context->device, result, why, "%s the window",
                         binds ? "bind" : "invalidate");
         return IBV_WC_MW_BIND_ERR;
     }
     window->bound = binds;
-    if (binds && !note)
-        set_holder(window, qp);
+    if (binds && !tracked)
+        attach_to_qp(window, qp);
     return IBV_WC_SUCCESS;
 }
 
 /* Later work on the window counted on this request, so it fails too and has nothing to undo. */
-static void undo(struct ibverbs_mw *window, struct ibverbs_note *note)
+static void undo(struct ibverbs_mw *window, struct ibverbs_tracked *tracked)
 {
-    window->object.mw->rkey = note->previous_rkey;
-    window->bound = note->was_bound;
-    while (note->window_link.next != &window->notes)
-        detach_note(list_first(&note->window_link, struct ibverbs_note, window_link));
+    window->object.mw->rkey = tracked->previous_rkey;
+    window->bound = tracked->was_bound;
+    while (tracked->window_link.next != &window->pending)
+        detach_tracked(list_first(&tracked->window_link, struct ibverbs_tracked, window_link));
 }
 
-void ibverbs_window_work_completed(struct ibverbs_note *note, bool succeeded)
+void ibverbs_window_work_completed(struct ibverbs_tracked *tracked, bool succeeded)
 {
-    struct ibverbs_mw *window = note->window;
+    struct ibverbs_mw *window = tracked->window;
 
     if (!window)
         return;
     if (!succeeded)
-        undo(window, note);
-    else if (!note->binds)
-        list_remove(&window->holder_link);
-    else if (window->bound || note->window_link.next != &window->notes)
-        set_holder(window, note->qp); /* else the peer's invalidation was polled first */
-    detach_note(note);
+        undo(window, tracked);
+    else if (!tracked->binds)
+        list_remove(&window->qp_link);
+    else if (window->bound || tracked->window_link.next != &window->pending)
+        attach_to_qp(window, tracked->qp); /* else the peer's invalidation was polled first */
+    detach_tracked(tracked);
 }
 
 void ibverbs_window_invalidated(struct ibverbs_context *context, uint32_t rkey)
@@ -279,31 +276,31 @@ void ibverbs_window_invalidated(struct ibverbs_context *context, uint32_t rkey)
     if (!window)
         return;
     window->bound = false;
-    list_remove(&window->holder_link);
+    list_remove(&window->qp_link);
 }
 
-void ibverbs_windows_settle(struct ibverbs_qp *qp)
+void ibverbs_windows_assume_bound(struct ibverbs_qp *qp)
 {
-    list_for_each (note, &qp->notebook.notes, struct ibverbs_note, link)
-        if (note->window && note->binds)
-            set_holder(note->window, qp);
+    list_for_each (tracked, &qp->tracker.requests, struct ibverbs_tracked, link)
+        if (tracked->window && tracked->binds)
+            attach_to_qp(tracked->window, qp);
 }
 
 /*
  * rxe refuses to destroy a QP that has a window bound, and in older kernels waits 50 seconds
  * instead. Invalidating the window is no way out, as the peer may have done so unseen.
  */
-int ibverbs_windows_let_go(struct ibverbs_qp *qp, struct error *error)
+int ibverbs_windows_detach(struct ibverbs_qp *qp, struct error *error)
 {
-    bool fragile = context_of(qp->base.context)->driver->fragile_windows;
+    bool mishandled = context_of(qp->base.context)->driver->mishandles_windows;
 
-    ibverbs_windows_settle(qp);
-    list_for_each_safe (window, &qp->windows, struct ibverbs_mw, holder_link) {
-        int result = fragile ? retire(window, error) : 0;
+    ibverbs_windows_assume_bound(qp);
+    list_for_each_safe (window, &qp->windows, struct ibverbs_mw, qp_link) {
+        int result = mishandled ? release_window(window, error) : 0;
 
         if (result < 0)
             return result;
-        list_remove(&window->holder_link);
+        list_remove(&window->qp_link);
     }
     return 0;
 }

@@ -215,7 +215,7 @@ void assert_calls(const char *calls)
     verbs.calls[0] = '\0';
 }
 
-void assert_decoy(const struct recorded_work *work)
+void assert_substitute(const struct recorded_work *work)
 {
     assert_int_equal(work->send.num_sge, 1);
     assert_int_equal(work->sges[0].lkey, verbs.first_mr->lkey);

@@ -63,7 +63,7 @@ void assert_contains(const char *text, const char *part);
 /* The calls since the last such check. */
 void assert_calls(const char *calls);
 /* That it sends or receives through a key of a PD that no QP is in. */
-void assert_decoy(const struct recorded_work *work);
+void assert_substitute(const struct recorded_work *work);
 
 #define assert_ok(call) assert_int_equal((call), 0)
 #define assert_refused(call, code, words)                                                          \

@@ -50,21 +50,13 @@ static void regions_are_registered_under_their_iova(void **state)
 
 static void what_is_not_offered_never_reaches_the_device(void **state)
 {
-    struct device_mr_attr paged = {&rig, 64, REGION_IOVA, IBV_ACCESS_ON_DEMAND};
-    struct device_qp_attr raw = {IBV_QPT_RAW_PACKET, rig.pd, NULL, rig.cq, rig.cq, NULL, {0}};
-    struct device_cq_attr tagged = {.cqe = 1, .wc_flags = IBV_WC_EX_WITH_FLOW_TAG};
     struct device_cq_attr timed = {.cqe = 1, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP};
     struct ibv_qp_attr attr = {.qkey = 0x80010000, .qp_state = 256, .port_num = 2};
     struct ibv_ah_attr address = {.port_num = 1, .is_global = 1, .grh.flow_label = 1 << 20};
     struct error *error = &rig.error;
-    struct device_mr *mr;
-    struct device_qp *qp;
     struct device_cq *cq;
     struct device_ah *ah;
 
-    assert_refused(rig.ops->reg_mr(rig.pd, &paged, &mr, error), EOPNOTSUPP, "on-demand");
-    assert_refused(rig.ops->create_qp(rig.context, &raw, NULL, &qp, error), EOPNOTSUPP, "type 8");
-    assert_refused(rig.ops->create_cq(rig.context, &tagged, NULL, &cq, error), EOPNOTSUPP, "field");
     assert_refused(rig.ops->create_cq(rig.context, &timed, NULL, &cq, error), EOPNOTSUPP, "timest");
     assert_refused(rig.ops->resize_cq(rig.cq, 1U << 31, error), EINVAL, "1 to 1024 entries");
     assert_refused(rig.ops->modify_qp(rig.qp, &attr, IBV_QP_CAP, error), EOPNOTSUPP, "IBV_QP_CAP");

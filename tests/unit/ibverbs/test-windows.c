@@ -104,7 +104,7 @@ static void unbind_has_a_region_for_rxe_to_read(void **state)
     assert_int_equal(verbs.work[0].send.bind_mw.bind_info.length, 0);
 }
 
-static void bad_bind_becomes_a_decoy(void **state)
+static void bad_bind_becomes_a_substitute(void **state)
 {
     static const char *const reasons[] = {
         "do not lie within",      "do not lie within",  "IBV_ACCESS_MW_BIND",
@@ -125,7 +125,7 @@ static void bad_bind_becomes_a_decoy(void **state)
     cases[5].bind.length = 0;
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         rig_post(&cases[i]);
-        assert_decoy(&verbs.work[i]);
+        assert_substitute(&verbs.work[i]);
         expect_bind_error(i, reasons[i]);
     }
 }
@@ -207,7 +207,7 @@ int main(void)
         MLX5_TEST(only_signaled_binds_are_seen_to_succeed),
         MLX5_TEST(hidden_completions_fit_in_the_cq),
         RXE_TEST(unbind_has_a_region_for_rxe_to_read),
-        MLX5_TEST(bad_bind_becomes_a_decoy),
+        MLX5_TEST(bad_bind_becomes_a_substitute),
         MLX5_TEST(only_own_type_2_windows_are_invalidated),
         RXE_TEST(rxe_never_invalidates_a_free_window),
         RXE_TEST(rxe_loses_bound_windows_before_their_qp),

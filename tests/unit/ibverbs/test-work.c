@@ -89,7 +89,7 @@ static uint32_t dead_key(void)
     return key;
 }
 
-static void bad_send_becomes_a_decoy(void **state)
+static void bad_send_becomes_a_substitute(void **state)
 {
     const enum ibv_wc_status protection = IBV_WC_LOC_PROT_ERR, length = IBV_WC_LOC_LEN_ERR;
     uint32_t key = rig.mr->lkey, read_only = rig_region(rig.pd, UINT64_C(1) << 33, 0)->lkey;
@@ -115,14 +115,14 @@ static void bad_send_becomes_a_decoy(void **state)
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         queue(i, cases[i].opcode, cases[i].sge);
         rig.ops->ring_send(rig.qp);
-        assert_decoy(&verbs.work[i]);
+        assert_substitute(&verbs.work[i]);
         assert_int_equal(verbs.work[i].send.opcode, IBV_WR_SEND);
         rig_complete(i, IBV_WC_GENERAL_ERR);
         rig_expect(i, cases[i].status, cases[i].reason);
     }
 }
 
-static void flushed_decoy_stays_flushed(void **state)
+static void flushed_substitute_stays_flushed(void **state)
 {
     assert_ok(rig.ops->post_failure(rig.qp, 1, IBV_WC_LOC_LEN_ERR, "first"));
     assert_ok(rig.ops->post_failure(rig.qp, 2, IBV_WC_LOC_LEN_ERR, "second"));
@@ -135,7 +135,7 @@ static void flushed_decoy_stays_flushed(void **state)
     assert_int_equal(rig.qp_failures, 1);
 }
 
-static void reset_forgets_decoys(void **state)
+static void reset_forgets_substitutes(void **state)
 {
     assert_ok(rig.ops->post_failure(rig.qp, 1, IBV_WC_LOC_LEN_ERR, "stale"));
     rig.ops->ring_send(rig.qp);
@@ -145,12 +145,12 @@ static void reset_forgets_decoys(void **state)
     assert_int_equal(rig.qp_failures, 0);
 }
 
-static void datagram_decoy_has_an_address(void **state)
+static void datagram_substitute_has_an_address(void **state)
 {
     rig_qp(IBV_QPT_UD);
     assert_ok(rig.ops->post_failure(rig.qp, 1, IBV_WC_LOC_QP_OP_ERR, "no such AH"));
     rig.ops->ring_send(rig.qp);
-    assert_decoy(&verbs.work[0]);
+    assert_substitute(&verbs.work[0]);
     assert_non_null(verbs.work[0].send.wr.ud.ah);
 }
 
@@ -165,7 +165,7 @@ static void datagram_fails_even_if_no_address_can_be_had(void **state)
     rig_expect(1, IBV_WC_LOC_QP_OP_ERR, "no such AH");
 }
 
-static void decoy_on_rxe_waits_for_earlier_sends(void **state)
+static void substitute_on_rxe_waits_for_earlier_sends(void **state)
 {
     assert_ok(rig.ops->post_failure(rig.qp, 1, IBV_WC_LOC_LEN_ERR, "too long"));
     rig.ops->ring_send(rig.qp);
@@ -187,13 +187,13 @@ static void refused_request_fails_in_its_turn(void **state)
 {
     post_three_refusing_the_second(1);
     assert_int_equal(verbs.work_count, 3);
-    assert_decoy(&verbs.work[1]);
+    assert_substitute(&verbs.work[1]);
     assert_int_equal(verbs.work[2].send.wr_id, 2);
     rig_complete(1, IBV_WC_LOC_PROT_ERR);
     rig_expect(1, IBV_WC_LOC_QP_OP_ERR, "cannot take the request");
 }
 
-static void refused_decoy_stops_the_qp_and_loses_nothing(void **state)
+static void refused_substitute_stops_the_qp_and_loses_nothing(void **state)
 {
     assert_ok(rig.ops->req_notify_cq(rig.cq, false));
     post_three_refusing_the_second(2);
@@ -211,7 +211,7 @@ static void refused_decoy_stops_the_qp_and_loses_nothing(void **state)
     rig_expect_nothing();
 }
 
-static void bad_receive_becomes_a_decoy(void **state)
+static void bad_receive_becomes_a_substitute(void **state)
 {
     struct ibv_sge read_only = {REGION_IOVA, 8, rig_region(rig.pd, 8, 0)->lkey};
     struct ibv_sge foreign = {REGION_IOVA, 8, foreign_key()};
@@ -224,7 +224,7 @@ static void bad_receive_becomes_a_decoy(void **state)
     receive(1, read_only);
     assert_ok(rig.ops->post_srq_recv(srq, &(struct device_recv_wr){2, &foreign, 1}, &rig.error));
     for (int i = 0; i < 3; i++)
-        assert_decoy(&verbs.work[i]);
+        assert_substitute(&verbs.work[i]);
 
     rig_complete(0, IBV_WC_SUCCESS); /* an empty message */
     rig_complete(1, IBV_WC_LOC_QP_OP_ERR);
@@ -266,15 +266,15 @@ int main(void)
         MLX5_TEST(batch_is_one_call),
         MLX5_TEST(inline_data_is_copied_when_posted),
         MLX5_TEST(xrc_request_carries_its_target),
-        MLX5_TEST(bad_send_becomes_a_decoy),
-        MLX5_TEST(flushed_decoy_stays_flushed),
-        MLX5_TEST(reset_forgets_decoys),
-        MLX5_TEST(datagram_decoy_has_an_address),
+        MLX5_TEST(bad_send_becomes_a_substitute),
+        MLX5_TEST(flushed_substitute_stays_flushed),
+        MLX5_TEST(reset_forgets_substitutes),
+        MLX5_TEST(datagram_substitute_has_an_address),
         MLX5_TEST(datagram_fails_even_if_no_address_can_be_had),
-        RXE_TEST(decoy_on_rxe_waits_for_earlier_sends),
+        RXE_TEST(substitute_on_rxe_waits_for_earlier_sends),
         MLX5_TEST(refused_request_fails_in_its_turn),
-        MLX5_TEST(refused_decoy_stops_the_qp_and_loses_nothing),
-        MLX5_TEST(bad_receive_becomes_a_decoy),
+        MLX5_TEST(refused_substitute_stops_the_qp_and_loses_nothing),
+        MLX5_TEST(bad_receive_becomes_a_substitute),
         MLX5_TEST(huge_receive_is_trimmed),
         RXE_TEST(rxe_is_prodded_to_flush),
     };

@@ -1,4 +1,4 @@
-/* Address handles and multicast groups. */
+/* Ports, address handles and multicast groups. */
 #include "daemon/device/ibverbs/backend.h"
 
 #include <netinet/in.h>
@@ -7,6 +7,16 @@
 
 #define MAX_SERVICE_LEVEL 15
 #define MAX_FLOW_LABEL 0xfffffU
+
+int ibverbs_check_port(const struct ibverbs_context *context, uint8_t port, struct error *error)
+{
+    unsigned count = context->attributes.orig_attr.phys_port_cnt;
+
+    if (port < 1 || port > count)
+        return refuse(error, EINVAL, "%s has no port %u; its ports are 1 to %u",
+                      context->base.device->name, port, count);
+    return 0;
+}
 
 /* Providers shift these into place beside other fields, unmasked. */
 int ibverbs_check_address(const struct ibverbs_context *context, const struct ibv_ah_attr *attr,
@@ -87,8 +97,6 @@ int ibverbs_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_
 {
     struct ibv_qp *verbs = qp_of(qp)->object.qp;
 
-    if (verbs->qp_type != IBV_QPT_UD)
-        return refuse(error, EINVAL, "only a UD QP can join a multicast group");
     if (!is_multicast(gid))
         return refuse(error, EINVAL,
                       "a multicast GID starts with ff, or maps an IPv4 multicast address");
