@@ -2,14 +2,13 @@
 #include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/engine.h"
-#include "daemon/options.h"
 #include "daemon/reload.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/listener.h"
 #include "daemon/service.h"
-#include "daemon/warnings.h"
 #include "proto/frame.h"
 
+#include <getopt.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,12 +16,97 @@
 
 /* A device call or a close that hangs must not keep the daemon from stopping. */
 #define STOP_TIMEOUT_MS 20000
+#define EXIT_USAGE 2
+
+static const char help[] =
+    "Usage: verbsd [OPTION]...\n"
+    "Own RDMA verbs objects on behalf of other processes. Runs in the foreground.\n"
+    "\n"
+    "      --socket PATH   listen here (default: $VERBSD_SOCKET, or else\n"
+    "                      " DEFAULT_SOCKET_PATH ")\n"
+    "      --config FILE   read this configuration (default: " CONFIG_DEFAULT_PATH ")\n"
+    "      --soft MODE     offer the built-in device soft0: auto (if the host has no\n"
+    "                      usable device), on, off, or only (and no other device)\n"
+    "      --private       serve only the daemon's own user, which is faster on soft0\n"
+    "      --check-config  print the effective settings, or what is wrong, and exit\n"
+    "  -h, --help          show this help\n"
+    "      --version       show the version\n"
+    "\n"
+    "SIGHUP reloads the configuration. SIGTERM and SIGINT clean up and stop.\n"
+    "VERBSD_LOG_LEVEL=error|warning|notice|info|debug overrides the configured log level.\n";
+
+static struct {
+    const char *socket_path, *config_path; /* NULL if not given */
+    bool check_config;
+} options;
 
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 static uv_signal_t signal_handles[ARRAY_SIZE(handled_signals)];
 static uv_timer_t stop_timer;
 static uv_prepare_t stop_check;
 static bool stopping;
+
+static _Noreturn void exit_with_hint(void)
+{
+    fputs("Try 'verbsd --help'.\n", stderr);
+    exit(EXIT_USAGE);
+}
+
+static enum soft_mode parse_soft_mode(const char *text)
+{
+    static const char *const names[] = {
+        [SOFT_AUTO] = "auto", [SOFT_ON] = "on", [SOFT_OFF] = "off", [SOFT_ONLY] = "only"};
+
+    for (enum soft_mode mode = 0; mode < ARRAY_SIZE(names); mode++)
+        if (strcmp(text, names[mode]) == 0)
+            return mode;
+    fputs("verbsd: --soft takes auto, on, off or only\n", stderr);
+    exit_with_hint();
+}
+
+/* Exits for --help, --version and wrong usage. */
+static void parse_options(int count, char **arguments)
+{
+    static const struct option known[] = {
+        {"socket", required_argument, NULL, 's'}, {"config", required_argument, NULL, 'c'},
+        {"soft", required_argument, NULL, 'S'},   {"private", no_argument, NULL, 'p'},
+        {"check-config", no_argument, NULL, 'C'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},      {0},
+    };
+    int option;
+
+    while ((option = getopt_long(count, arguments, "h", known, NULL)) != -1) {
+        switch (option) {
+        case 's':
+            options.socket_path = optarg;
+            break;
+        case 'c':
+            options.config_path = optarg;
+            break;
+        case 'S':
+            settings_force_soft_mode(parse_soft_mode(optarg));
+            break;
+        case 'p':
+            settings_make_private();
+            break;
+        case 'C':
+            options.check_config = true;
+            break;
+        case 'h':
+            fputs(help, stdout);
+            exit(EXIT_SUCCESS);
+        case 'V':
+            puts("verbsd " VERBSD_VERSION);
+            exit(EXIT_SUCCESS);
+        default:
+            exit_with_hint();
+        }
+    }
+    if (optind < count) {
+        fputs("verbsd: it takes options only\n", stderr);
+        exit_with_hint();
+    }
+}
 
 static void on_stop_timeout(uv_timer_t *timer)
 {
@@ -69,9 +153,9 @@ static void handle_signals(void)
     }
 }
 
-static int open_sockets(const struct options *options, struct error *error)
+static int open_sockets(struct error *error)
 {
-    const char *path = socket_path_or_default(options->socket_path);
+    const char *path = socket_path_or_default(options.socket_path);
     int fd, result = service_take_socket(&fd, error);
 
     if (result == 0 && fd >= 0)
@@ -95,22 +179,22 @@ static int prepare_process(struct error *error)
     return result;
 }
 
-static int start(const struct options *options, struct error *error)
+static int start(struct error *error)
 {
     int result;
 
     interrupts_prepare();
     tasks_start();
     handle_signals();
-    reload_prepare(options->config_path);
+    reload_prepare(options.config_path);
     result = engine_start();
     if (result < 0 || (result = devices_start()) < 0)
         return refuse(error, -result, "cannot start: %s", strerror(-result));
     result = log_start();
     if (result < 0)
         return refuse(error, -result, "cannot start the log's thread: %s", strerror(-result));
-    warnings_log(settings());
-    return open_sockets(options, error);
+    log_config_warnings(settings());
+    return open_sockets(error);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -137,12 +221,11 @@ static void finish(void)
 
 int main(int count, char **arguments)
 {
-    struct options options;
     struct config *config;
     struct error error;
     int result;
 
-    options_parse(count, arguments, &options);
+    parse_options(count, arguments);
     /* These change the environment, and so come before the first thread and the first scan. */
     ibverbs_prepare();
     workers_prepare();
@@ -151,7 +234,7 @@ int main(int count, char **arguments)
         return EXIT_FAILURE;
     }
     if (options.check_config) {
-        warnings_log(config);
+        log_config_warnings(config);
         config_print(config, stdout);
         config_free(config);
         return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
@@ -162,12 +245,8 @@ int main(int count, char **arguments)
         return EXIT_FAILURE;
     }
     settings_adopt(config);
-    if (options.is_private)
-        settings_make_private();
-    if (options.has_soft_mode)
-        settings_force_soft_mode(options.soft_mode);
 
-    result = start(&options, &error);
+    result = start(&error);
     if (result < 0) {
         log_write(LOG_ERR, NULL, "%s", error.text);
     } else {

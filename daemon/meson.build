@@ -9,7 +9,7 @@ subdir('verbs')
 subdir('cm')
 subdir('server')
 
-daemon_sources = files('changes.c', 'main.c', 'options.c', 'reload.c', 'service.c', 'warnings.c')
+daemon_sources = files('main.c', 'reload.c', 'service.c')
 verbsd = executable(
   'verbsd',
   daemon_sources,

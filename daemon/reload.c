@@ -1,14 +1,21 @@
 #include "daemon/reload.h"
 
-#include "daemon/changes.h"
 #include "daemon/core/client.h"
+#include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/status.h"
 #include "daemon/service.h"
-#include "daemon/warnings.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#define MAX_LOGGED_CHANGES 256
+
+struct host {
+    struct device_list devices;
+    bool scanned, scan_failed;
+};
 
 static struct {
     const char *path;
@@ -21,14 +28,59 @@ static struct {
     bool running, requested_again, stopped;
 } reload;
 
+static bool device_exists(const char *name, void *data)
+{
+    struct host *host = data;
+    struct error unused;
+
+    if (strcmp(name, "soft0") == 0)
+        return true;
+    if (!host->scanned)
+        host->scan_failed = device_list_scan(&host->devices, &unused) < 0;
+    host->scanned = true;
+    for (int i = 0; i < host->devices.host_count; i++)
+        if (strcmp(host->devices.host[i]->name, name) == 0)
+            return true;
+    return host->scan_failed; /* Then nothing says that it does not. */
+}
+
+static void log_warning(const char *warning, void *unused)
+{
+    log_write(LOG_WARNING, NULL, "%s", warning);
+}
+
+void log_config_warnings(const struct config *config)
+{
+    struct host host = {0};
+
+    config_visit_warnings(config, device_exists, log_warning, &host);
+    device_list_free(&host.devices, NULL);
+}
+
+static void log_changes(const char *changes)
+{
+    const char *rest = changes;
+
+    if (!*changes)
+        log_write(LOG_NOTICE, NULL, "nothing changed");
+    for (int i = 0; *rest && i < MAX_LOGGED_CHANGES; i++) {
+        const char *line = rest, *end = strchrnul(line, '\n');
+
+        rest = *end ? end + 1 : end;
+        log_write(LOG_NOTICE, NULL, "%.*s", (int)(end - line), line);
+    }
+    if (*rest)
+        log_write(LOG_NOTICE, NULL, "more changed than these %d lines", MAX_LOGGED_CHANGES);
+}
+
 /* On a worker, since names may be looked up over the network. Only apply() changes settings(). */
 static void load(struct job *job)
 {
     reload.result = config_load(reload.path, &reload.config, &reload.error);
     if (reload.result < 0)
         return;
-    warnings_log(reload.config);
-    reload.changes = changes_describe(settings(), reload.config);
+    log_config_warnings(reload.config);
+    reload.changes = config_describe_changes(settings(), reload.config);
     if (!reload.changes)
         reload.result = refuse_no_memory(&reload.error);
 }
@@ -47,7 +99,7 @@ static int apply(struct error *error)
     reload.config = NULL;
     clients_update_quotas();
     log_write(LOG_NOTICE, NULL, "reloaded the configuration");
-    changes_log(reload.changes);
+    log_changes(reload.changes);
     if (list_is_empty(&down_tenants))
         return 0;
     down = list_first(&down_tenants, struct down_tenant, link);
@@ -68,8 +120,7 @@ static void on_loaded(struct job *job)
         service_reloaded(result < 0 ? error.text : NULL);
     }
     reload_calls_answer(result, error.text);
-    if (reload.config)
-        config_free(reload.config);
+    config_free(reload.config);
     free(reload.changes);
     reload.config = NULL;
     reload.changes = NULL;

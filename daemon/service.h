@@ -5,8 +5,7 @@
 
 /* Sets *fd to the socket that was passed in, or to -1. */
 int service_take_socket(int *fd, struct error *error);
-/* Says that the daemon is ready, and from then on feeds the watchdog and keeps the status current.
- */
+/* Says that the daemon is ready; from then on feeds the watchdog and updates the status. */
 void service_start(void);
 void service_reloading(void);
 /* `failure` is NULL if the reload succeeded. */

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "daemon/base/error.h"
-#include "daemon/config/resource.h"
+#include "proto/handle.h"
 
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <sys/types.h>
 
@@ -19,6 +21,31 @@ enum soft_mode {
     SOFT_OFF,
     SOFT_ONLY, /* soft0, and none of the host's devices */
 };
+
+#define RESOURCE_OF_KIND(KIND, ...) RESOURCE_##KIND##S = KIND_##KIND,
+
+/* What quotas count. */
+enum resource {
+    RESOURCE_CONNECTIONS,
+    KINDS(RESOURCE_OF_KIND) /* RESOURCE_QPS and the like, each with the value of its kind */
+    RESOURCE_MULTICAST_GROUPS,
+    RESOURCE_REGISTERED_BYTES,
+    RESOURCE_QUEUE_BYTES,
+    RESOURCE_MAPPINGS,
+    RESOURCE_DESCRIPTORS,
+    RESOURCE_REPLY_BYTES,
+    RESOURCE_COUNT,
+};
+
+#define RESOURCE_UNLIMITED UINT64_MAX
+
+struct limits {
+    uint64_t of[RESOURCE_COUNT];
+};
+
+/* The configuration key, also used in refusals, JSON and metrics: "qps", "registered_bytes". */
+const char *resource_name(enum resource resource);
+bool resource_is_bytes(enum resource resource);
 
 /* Who is connected, as the kernel and the socket tell it. */
 struct identity {
@@ -48,6 +75,8 @@ int config_parse(const char *name, const char *text, size_t length, struct confi
 void config_free(struct config *config);
 /* Every effective setting, as a file that loads to the same settings. */
 void config_print(const struct config *config, FILE *stream);
+/* Slow. Lines such as "added [quota] qps = 7", to free; NULL if memory ran out. */
+char *config_describe_changes(const struct config *before, const struct config *after);
 /*
  * Visits each setting that loaded but may not mean what its author meant. A warning is one line
  * that begins with the file and the line number, and lasts for the visit. Neither blocks nor

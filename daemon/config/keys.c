@@ -1,6 +1,5 @@
-/* The sections and keys that exist, and what each accepts. */
+/* The sections, keys and resources that exist, and what each accepts. */
 #include "daemon/config/settings.h"
-#include "daemon/config/value.h"
 #include "util/macros.h"
 
 #include <arpa/inet.h>
@@ -15,6 +14,9 @@
 #define LOOKUP_MAX_BYTES (16 << 20) /* a group's entry lists all its members */
 #define TENANT_NAME_MAX 32
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+
+#define MIB (UINT64_C(1) << 20)
+#define GIB (UINT64_C(1) << 30)
 
 struct choice {
     const char *word;
@@ -202,3 +204,27 @@ const struct section_type section_types[SECTION_KIND_COUNT] = {
     [SECTION_DEVICE] = {"device", parse_name, false},
     [SECTION_TENANT] = {"tenant", parse_tenant_name, true},
 };
+
+#define KIND_LIMITS(KIND, name, label, on_device, order, quota)                                    \
+    [KIND_##KIND] = {name "s", quota, UINT64_C(4) * (quota)},
+
+const struct resource_type resource_types[RESOURCE_COUNT] = {
+    [RESOURCE_CONNECTIONS] = {"connections", 2048, 8192},
+    [RESOURCE_MULTICAST_GROUPS] = {"multicast_groups", 1024, 4096},
+    [RESOURCE_REGISTERED_BYTES] = {"registered_bytes", 16 * GIB, 64 * GIB, true},
+    [RESOURCE_QUEUE_BYTES] = {"queue_bytes", 4 * GIB, 16 * GIB, true},
+    /* The kernel allows a process 65,530 by default, and the daemon needs some itself. */
+    [RESOURCE_MAPPINGS] = {"mappings", 16384, 60000},
+    [RESOURCE_DESCRIPTORS] = {"descriptors", 16384, 65536},
+    [RESOURCE_REPLY_BYTES] = {"reply_bytes", 16 * MIB, 256 * MIB, true},
+    KINDS(KIND_LIMITS)};
+
+const char *resource_name(enum resource resource)
+{
+    return resource_types[resource].name;
+}
+
+bool resource_is_bytes(enum resource resource)
+{
+    return resource_types[resource].is_bytes;
+}

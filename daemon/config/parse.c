@@ -1,13 +1,15 @@
-/* Reads the file, a line at a time, each first tidied of what editors add. */
+/* Builds sections from the file, a line at a time, each first tidied of what editors add. */
 #include "daemon/base/text.h"
 #include "daemon/config/settings.h"
-#include "daemon/config/value.h"
 #include "util/macros.h"
 
+#include <ctype.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define LINE_MAX_BYTES 190
+#define TENANTS_FOLDER "/run/verbsd/tenants"
 
 struct parser {
     const char *cursor;
@@ -17,6 +19,290 @@ struct parser {
     struct section *section;
     struct error cause;
 };
+
+struct nearest {
+    const char *typed;
+    const char *known; /* NULL if none resembles it */
+    unsigned distance;
+};
+
+/* Whether `typed` is near enough for a slip, or is `known` cut short or inside a longer name. */
+static bool resembles(const char *typed, const char *known, unsigned distance)
+{
+    return distance <= MAX(strlen(known), 3) / 3 || strstr(typed, known) ||
+           (strlen(typed) >= 3 && strstr(known, typed));
+}
+
+/* Returns whether `known` is exactly what was typed. */
+static bool consider(struct nearest *nearest, const char *known)
+{
+    unsigned distance = value_distance(nearest->typed, known);
+
+    if (resembles(nearest->typed, known, distance) &&
+        (!nearest->known || distance < nearest->distance)) {
+        nearest->known = known;
+        nearest->distance = distance;
+    }
+    return distance == 0;
+}
+
+/* "Log-Level" and "log level" both mean log_level. */
+static void normalise(char *name)
+{
+    for (; *name; name++)
+        *name = *name == '-' || *name == ' ' ? '_' : tolower((unsigned char)*name);
+}
+
+static int find_or_add(struct config *config, enum section_kind kind, struct item name,
+                       struct section **section, struct error *error)
+{
+    bool has_id = kind == SECTION_USER || kind == SECTION_GROUP;
+    struct sections *sections = &config->of[kind];
+    struct section **grown;
+
+    for (size_t i = 0; i < sections->count; i++) {
+        *section = sections->at[i];
+        if (has_id ? (*section)->name.first == name.first
+                   : strcmp((*section)->name.text, name.text) == 0) {
+            if (name.line)
+                (*section)->repeated_line = name.line;
+            return 0;
+        }
+    }
+    if (sections->count == CONFIG_MAX_SECTIONS)
+        return refuse(error, E2BIG, "there are more than %d [%s] sections", CONFIG_MAX_SECTIONS,
+                      section_types[kind].name);
+    grown = reallocarray(sections->at, sections->count + 1, sizeof(*grown));
+    if (!grown)
+        return refuse_no_memory(error);
+    sections->at = grown;
+    *section = calloc(1, sizeof(**section));
+    if (!*section)
+        return refuse_no_memory(error);
+    sections->at[sections->count++] = *section;
+    name.text = strdup(name.text);
+    (*section)->kind = kind;
+    (*section)->name = name;
+    return name.text ? 0 : refuse_no_memory(error);
+}
+
+/* `header` is the text between the brackets. */
+static int section_open(struct config *config, char *header, unsigned line,
+                        struct section **section, struct error *error)
+{
+    char *rest = value_unquote(header);
+    char *word = strsep(&rest, " :");
+    struct nearest nearest = {.typed = word};
+    struct item name = {.text = rest ? value_unquote(rest) : ""};
+    enum section_kind kind = 0;
+    int result = 0;
+
+    normalise(word);
+    while (kind < SECTION_KIND_COUNT && !consider(&nearest, section_types[kind].name))
+        kind++;
+    if (kind == SECTION_KIND_COUNT && !nearest.known)
+        return refuse(error, EINVAL, "unknown section [%s]; see verbsd.conf(5)", word);
+    if (kind == SECTION_KIND_COUNT)
+        return refuse(error, EINVAL, "unknown section [%s]; did you mean [%s]?", word,
+                      nearest.known);
+    if (!section_types[kind].parse_name && *name.text)
+        return refuse(error, EINVAL, "[%s] takes no name", word);
+    if (section_types[kind].parse_name && !*name.text)
+        return refuse(error, EINVAL, "[%s] needs a name, as in [%s NAME]", word, word);
+    if (*name.text)
+        result = section_types[kind].parse_name(name.text, &name, error);
+    name.line = line;
+    return result < 0 ? result : find_or_add(config, kind, name, section, error);
+}
+
+static int add_item(struct section *section, enum key key, char *word, unsigned line,
+                    struct error *error)
+{
+    struct items *items = &section->values[key];
+    struct item item, *grown;
+    int result = key_types[key].parse(word, &item, error);
+
+    if (result < 0)
+        return result;
+    if (items->count == CONFIG_MAX_ITEMS)
+        return refuse(error, E2BIG, "%s has more than %d items", key_types[key].name,
+                      CONFIG_MAX_ITEMS);
+    grown = reallocarray(items->at, items->count + 1, sizeof(*grown));
+    if (!grown)
+        return refuse_no_memory(error);
+    items->at = grown;
+    item.line = line;
+    item.text = strdup(item.text);
+    if (!item.text)
+        return refuse_no_memory(error);
+    items->at[items->count++] = item;
+    return 0;
+}
+
+static int add_items(struct section *section, enum key key, char *list, unsigned line,
+                     struct error *error)
+{
+    struct items *items = &section->values[key];
+    size_t before = items->count;
+    char *word;
+    int result;
+
+    while ((result = value_next_word(&list, &word, error)) > 0) {
+        /* A word may hold several items, with commas between them. */
+        for (bool is_adjoined = false; word; is_adjoined = true) {
+            result = add_item(section, key, value_unquote(strsep(&word, ",")), line, error);
+            if (result < 0)
+                return result;
+            items->at[items->count - 1].is_adjoined = is_adjoined;
+        }
+    }
+    if (result == 0 && items->count == before)
+        return refuse(error, EINVAL, "%s has no value", key_types[key].name);
+    return result;
+}
+
+static int refuse_repeat(const char *key, struct error *error)
+{
+    return refuse(error, EINVAL, "%s is already set in this section; keep one of the lines", key);
+}
+
+static int set_limit(struct section *section, enum resource resource, char *value, unsigned line,
+                     struct error *error)
+{
+    if (section->sets_limit[resource])
+        return refuse_repeat(resource_name(resource), error);
+    section->sets_limit[resource] = true;
+    section->limit_lines[resource] = line;
+    /* No number contains these, so the comment needs no space before it. */
+    value[strcspn(value, "#;")] = '\0';
+    return value_parse_limit(value_unquote(value), resource_is_bytes(resource),
+                             &section->limits.of[resource], error);
+}
+
+static int set_key(struct section *section, enum key key, char *value, unsigned line,
+                   struct error *error)
+{
+    if (key_types[key].is_list)
+        return add_items(section, key, value, line, error);
+    if (section->values[key].count > 0)
+        return refuse_repeat(key_types[key].name, error);
+    return add_item(section, key, value_unquote(value), line, error);
+}
+
+/* The limit that `typed` names in the words of ibv_devinfo, ulimit or cgroups, or NULL. */
+static const char *limit_meant_by(const char *typed)
+{
+    if (!strncmp(typed, "max_", strlen("max_")))
+        typed += strlen("max_");
+    if (!strncmp(typed, "mem", strlen("mem")) || !strcmp(typed, "mr_size"))
+        return resource_name(RESOURCE_REGISTERED_BYTES);
+    if (!strcmp(typed, "nofile") || !strcmp(typed, "files") || !strcmp(typed, "fds"))
+        return resource_name(RESOURCE_DESCRIPTORS);
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++) {
+        const char *name = resource_name(resource);
+
+        if (strlen(name) == strlen(typed) + 1 && !strncmp(name, typed, strlen(typed)))
+            return name;
+    }
+    return NULL;
+}
+
+/* Says where a key belongs, if it is right for another section. */
+static int refuse_key(enum section_kind kind, const struct nearest *nearest, struct error *error)
+{
+    const char *here = section_types[kind].name;
+    const char *meant = section_types[kind].has_limits ? limit_meant_by(nearest->typed) : NULL;
+    const char *home = NULL;
+
+    for (enum key key = 0; key < KEY_COUNT; key++)
+        if (!strcmp(nearest->typed, key_types[key].name))
+            home = section_types[__builtin_ctz(key_types[key].sections)].name;
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+        if (!strcmp(nearest->typed, resource_name(resource)))
+            home = section_types[SECTION_QUOTA].name;
+    if (home)
+        return refuse(error, EINVAL, "%s belongs in [%s], not in [%s]", nearest->typed, home, here);
+    if (!meant && !nearest->known)
+        return refuse(error, EINVAL, "unknown key '%s' in [%s]; see verbsd.conf(5)", nearest->typed,
+                      here);
+    return refuse(error, EINVAL, "unknown key '%s' in [%s]; did you mean '%s'?", nearest->typed,
+                  here, meant ?: nearest->known);
+}
+
+static int section_set(struct section *section, char *key, char *value, unsigned line,
+                       struct error *error)
+{
+    char *name = value_unquote(key);
+    struct nearest nearest = {.typed = name};
+
+    normalise(name);
+    if (*value == '\0')
+        return refuse(error, EINVAL, "%s has no value; remove the line to get the default", name);
+    for (enum key known = 0; known < KEY_COUNT; known++)
+        if ((key_types[known].sections & (1U << section->kind)) &&
+            consider(&nearest, key_types[known].name))
+            return set_key(section, known, value, line, error);
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+        if (section_types[section->kind].has_limits && consider(&nearest, resource_name(resource)))
+            return set_limit(section, resource, value, line, error);
+    return refuse_key(section->kind, &nearest, error);
+}
+
+static int set_default(struct section *section, enum key key, char *value, struct error *error)
+{
+    return section->values[key].count > 0 ? 0 : add_item(section, key, value, 0, error);
+}
+
+static void default_limit(struct section *section, enum resource resource, uint64_t limit)
+{
+    if (!section->sets_limit[resource])
+        section->limits.of[resource] = limit;
+    section->sets_limit[resource] = true;
+}
+
+static int finish_tenant(const struct sections *tenants, size_t index, struct error *error)
+{
+    struct section *tenant = tenants->at[index];
+    char path[PATH_MAX];
+    int result;
+
+    snprintf(path, sizeof(path), TENANTS_FOLDER "/%s/verbsd.sock", tenant->name.text);
+    result = set_default(tenant, KEY_SOCKET, path, error);
+    for (size_t i = 0; result == 0 && i < index; i++) {
+        const char *taken = tenants->at[i]->values[KEY_SOCKET].at->text;
+
+        if (!strcmp(taken, tenant->values[KEY_SOCKET].at->text))
+            return refuse(error, EINVAL, "tenants %s and %s have the same socket, %s",
+                          tenants->at[i]->name.text, tenant->name.text, taken);
+    }
+    return result;
+}
+
+/* Fills in what the file left out, and checks what no single line shows. */
+static int sections_finish(struct config *config, struct error *error)
+{
+    struct section *section;
+    int result = 0;
+
+    for (enum section_kind kind = 0; !section_types[kind].parse_name; kind++) {
+        result = find_or_add(config, kind, (struct item){.text = ""}, &section, error);
+        if (result < 0)
+            return result;
+    }
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++) {
+        default_limit(config_only(config, SECTION_QUOTA), resource, resource_types[resource].quota);
+        default_limit(config_only(config, SECTION_CEILINGS), resource,
+                      resource_types[resource].ceiling);
+    }
+
+    section = config_only(config, SECTION_DAEMON);
+    result = set_default(section, KEY_SOFT, "auto", error);
+    if (result == 0)
+        result = set_default(section, KEY_LOG_LEVEL, "info", error);
+    for (size_t i = 0; result == 0 && i < config->of[SECTION_TENANT].count; i++)
+        result = finish_tenant(&config->of[SECTION_TENANT], i, error);
+    return result;
+}
 
 /* Consumes one character and returns its plain form. */
 static char next_character(struct parser *parser)
@@ -176,6 +462,17 @@ int config_load(const char *path, struct config **config, struct error *error)
     result = load_stream(stream, name, config, error);
     fclose(stream);
     return result;
+}
+
+static void section_free(struct section *section)
+{
+    for (enum key key = 0; key < KEY_COUNT; key++) {
+        for (size_t i = 0; i < section->values[key].count; i++)
+            free(section->values[key].at[i].text);
+        free(section->values[key].at);
+    }
+    free(section->name.text);
+    free(section);
 }
 
 void config_free(struct config *config)

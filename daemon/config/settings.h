@@ -1,7 +1,7 @@
 /*
  * How a configuration is held; private to this folder. Sections hold limits and lists of items,
  * and a table of keys drives parsing and printing. A new setting is an entry in enum key, a row
- * in keys.c and an accessor in config.c.
+ * in keys.c and an accessor in policy.c.
  */
 #pragma once
 
@@ -89,21 +89,33 @@ struct section_type {
     bool has_limits;
 };
 
+struct resource_type {
+    const char *name;
+    uint64_t quota, ceiling; /* by default */
+    bool is_bytes;
+};
+
 /* keys.c */
 extern const struct key_type key_types[KEY_COUNT];
 extern const struct section_type section_types[SECTION_KIND_COUNT];
+extern const struct resource_type resource_types[RESOURCE_COUNT];
 
-/* resource.c */
-void limits_set_defaults(struct limits *quota, struct limits *ceilings);
-
-/* section.c. `header` is the text between the brackets. Both may change the text they are given. */
-int section_open(struct config *config, char *header, unsigned line, struct section **section,
-                 struct error *error);
-int section_set(struct section *section, char *key, char *value, unsigned line,
-                struct error *error);
-/* Fills in what the file left out, and checks what no single line shows. */
-int sections_finish(struct config *config, struct error *error);
-void section_free(struct section *section);
+/* value.c. Cuts the outer spaces off `text`, in place. */
+char *value_trim(char *text);
+/* Cuts spaces, and then one pair of quotes around the whole, off `text`, in place. */
+char *value_unquote(char *text);
+/*
+ * Cuts the next word, which may be quoted, out of a list. Returns 1, or 0 at its end. A comma that
+ * is quoted, or is followed by a digit, stays in the word.
+ */
+int value_next_word(char **cursor, char **word, struct error *error);
+/* Reads decimal digits, or hexadecimal ones after 0x, and moves past them. */
+bool value_scan_number(const char **cursor, uint64_t *number);
+/* A count or "unlimited"; with `is_bytes`, also "512M" or "1.5 GiB". */
+int value_parse_limit(const char *text, bool is_bytes, uint64_t *limit, struct error *error);
+void value_print_limit(uint64_t limit, bool is_bytes, FILE *stream);
+/* The number of single-character edits between two words. */
+unsigned value_distance(const char *typed, const char *known);
 
 static inline struct section *config_only(const struct config *config, enum section_kind kind)
 {

@@ -1,6 +1,5 @@
-#include "daemon/config/value.h"
-
-#include "daemon/config/resource.h"
+/* The spelling of values: words, numbers and sizes. */
+#include "daemon/config/settings.h"
 #include "util/macros.h"
 
 #include <ctype.h>
