@@ -11,7 +11,7 @@
 
 #define LARGEST_MLX_PAGE (UINT64_C(1) << 31)
 
-/* docs/devices.md lists what to look for in a provider's source before it is added here. */
+/* docs/providers.md lists what to look for in a provider before it is added here. */
 static const struct ibverbs_driver drivers[] = {
     {
         .name = "rxe",
