@@ -6,6 +6,7 @@
  * With a depth of 0 it times the registration instead.
  */
 #include "tests/bench/samples.h"
+#include "tests/harness/connect.h"
 
 #include <err.h>
 #include <infiniband/verbs.h>
@@ -31,34 +32,6 @@ static struct ibv_context *open_device(const char *name)
         if (strcmp(ibv_get_device_name(*devices), name) == 0)
             return need(ibv_open_device(*devices), "ibv_open_device");
     errx(1, "there is no device %s", name);
-}
-
-static void connect_qp(struct ibv_qp *qp, uint32_t peer, uint8_t gid_index)
-{
-    static const int masks[] = {
-        [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-        [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                        IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        [IBV_QPS_RTS] = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                        IBV_QP_MAX_QP_RD_ATOMIC,
-    };
-    struct ibv_qp_attr attr = {
-        .port_num = 1,
-        .qp_access_flags = ACCESS,
-        .path_mtu = IBV_MTU_4096,
-        .dest_qp_num = peer,
-        .ah_attr = {.is_global = 1,
-                    .port_num = 1,
-                    .grh = {.sgid_index = gid_index, .hop_limit = 1}},
-        .timeout = 18,
-        .retry_cnt = 7,
-    };
-
-    if (ibv_query_gid(qp->context, 1, gid_index, &attr.ah_attr.grh.dgid))
-        err(1, "ibv_query_gid");
-    for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-        if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]))
-            errx(1, "the QP did not reach state %d", attr.qp_state);
 }
 
 static void write_batch(struct ibv_qp *qp, struct ibv_send_wr *request, unsigned depth,
@@ -101,8 +74,9 @@ static void measure(struct ibv_context *context, uint8_t gid_index, size_t size,
     struct samples samples;
     uint64_t since;
 
-    connect_qp(from, to->qp_num, gid_index);
-    connect_qp(to, from->qp_num, gid_index);
+    if (connect_ibv_qp(from, to->qp_num, gid_index, IBV_MTU_4096) ||
+        connect_ibv_qp(to, from->qp_num, gid_index, IBV_MTU_4096))
+        errx(1, "the QPs did not connect");
     memset(memory, 0x5a, size);
     write_batch(from, &request, depth, 64);
     samples_begin(&samples, MAX_SAMPLES, SECONDS);

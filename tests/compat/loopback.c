@@ -1,12 +1,12 @@
 #include "tests/compat/loopback.h"
 
+#include "tests/harness/connect.h"
 #include "util/macros.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define PORT 1
 #define GID_INDEX 1
 #define ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
 #define DEADLINE_NS (60 * NS_PER_S)
@@ -42,35 +42,6 @@ static struct ibv_qp *create_qp(const struct loopback *loopback)
     return qp;
 }
 
-static void connect_qp(struct ibv_qp *qp, uint32_t peer)
-{
-    static const int steps[] = {
-        [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-        [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                        IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                        IBV_QP_MAX_QP_RD_ATOMIC,
-    };
-    struct ibv_qp_attr attr = {
-        .path_mtu = IBV_MTU_1024,
-        .dest_qp_num = peer,
-        .qp_access_flags = ACCESS,
-        .ah_attr = {.grh = {.sgid_index = GID_INDEX, .hop_limit = 1},
-                    .is_global = 1,
-                    .port_num = PORT},
-        .port_num = PORT,
-        .timeout = 18,
-        .retry_cnt = 7,
-    };
-    struct ibv_port_attr port;
-
-    assert_int_equal(ibv_query_port(qp->context, PORT, &port), 0);
-    attr.ah_attr.dlid = port.lid;
-    assert_int_equal(ibv_query_gid(qp->context, PORT, GID_INDEX, &attr.ah_attr.grh.dgid), 0);
-    for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-        assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE | steps[attr.qp_state]), 0);
-}
-
 void loopback_open(struct loopback *loopback)
 {
     loopback->context = open_test_device();
@@ -85,8 +56,10 @@ void loopback_open(struct loopback *loopback)
     assert_non_null(loopback->cq);
     loopback->sender = create_qp(loopback);
     loopback->receiver = create_qp(loopback);
-    connect_qp(loopback->sender, loopback->receiver->qp_num);
-    connect_qp(loopback->receiver, loopback->sender->qp_num);
+    assert_int_equal(
+        connect_ibv_qp(loopback->sender, loopback->receiver->qp_num, GID_INDEX, IBV_MTU_1024), 0);
+    assert_int_equal(
+        connect_ibv_qp(loopback->receiver, loopback->sender->qp_num, GID_INDEX, IBV_MTU_1024), 0);
 }
 
 #define DESTROY(function, object) assert_int_equal((object) ? function(object) : 0, 0)

@@ -146,23 +146,28 @@ class Endpoint:
         self.modify(QpMask.PKEY_INDEX | QpMask.PORT | QpMask.ACCESS_FLAGS, QpState.INIT,
                     port_num=1, qp_access_flags=Access.REMOTE)
 
-    def to_rtr(self, peer_qp_num: int, **path: Any) -> None:
+    def to_rtr(self, peer_qp_num: int, max_dest_rd_atomic: int = 1, **path: Any) -> None:
         self.modify(QpMask.AV | QpMask.PATH_MTU | QpMask.DEST_QPN | QpMask.RQ_PSN
                     | QpMask.MAX_DEST_RD_ATOMIC | QpMask.MIN_RNR_TIMER, QpState.RTR,
                     ah_attr=self.path(**path), path_mtu=3, dest_qp_num=peer_qp_num,
-                    max_dest_rd_atomic=1, min_rnr_timer=12)
+                    max_dest_rd_atomic=max_dest_rd_atomic, min_rnr_timer=12)
 
-    def to_rts(self) -> None:
+    def to_rts(self, **attr: int) -> None:
+        defaults = {"timeout": 18, "retry_cnt": 7, "rnr_retry": 7, "max_rd_atomic": 1}
         self.modify(QpMask.SQ_PSN | QpMask.TIMEOUT | QpMask.RETRY_CNT | QpMask.RNR_RETRY
-                    | QpMask.MAX_QP_RD_ATOMIC, QpState.RTS,
-                    timeout=18, retry_cnt=7, rnr_retry=7, max_rd_atomic=1)
+                    | QpMask.MAX_QP_RD_ATOMIC, QpState.RTS, **defaults | attr)
+
+    def bring_up(self, peer_qp_num: int, **rts_attr: int) -> None:
+        """Takes `qp` from RESET to RTS."""
+        self.to_init()
+        self.to_rtr(peer_qp_num)
+        self.to_rts(**rts_attr)
 
     def connect(self, peer: "Endpoint") -> None:
-        """Brings both ends' `qp` to RTS."""
-        for near, far in ((self, peer), (peer, self)):
-            near.to_init()
-            near.to_rtr(far.qp.number)
-            near.to_rts()
+        """Brings both ends' `qp` to RTS. An end can be its own peer."""
+        self.bring_up(peer.qp.number)
+        if peer is not self:
+            peer.bring_up(self.qp.number)
 
     def sge(self, offset: int, length: int) -> dict[str, int]:
         return {"addr": IOVA + offset, "length": length, "lkey": self.mr.lkey}

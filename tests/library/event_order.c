@@ -29,12 +29,10 @@ static verbsd_qp start_send(const struct client *client, verbsd_cq cq, verbsd_sr
     struct ibv_sge sge = {(uintptr_t)client->buffer.addr, 2, client->mr.lkey};
     struct verbsd_send_wr send = {
         .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
-    struct verbsd_qp_address address;
     verbsd_qp qp;
 
     expect_ok(verbsd_create_qp(client->verbsd, &attr, &qp));
-    expect_ok(verbsd_prepare_qp(client->verbsd, qp, &address));
-    expect_ok(verbsd_connect_qp(client->verbsd, qp, &address));
+    expect_ok(connect_to_itself(client, qp));
     expect_ok(verbsd_post_send(client->verbsd, qp, &send, NULL));
     return qp;
 }

@@ -59,6 +59,14 @@ int client_teardown(void **state)
     return 0;
 }
 
+int connect_to_itself(const struct client *client, verbsd_qp qp)
+{
+    struct verbsd_qp_address address;
+    int error = verbsd_prepare_qp(client->verbsd, qp, &address);
+
+    return error ? error : verbsd_connect_qp(client->verbsd, qp, &address);
+}
+
 int loop_open(const struct client *client, uint32_t depth, struct loop *loop)
 {
     struct verbsd_qp_attr attr = {
@@ -66,7 +74,6 @@ int loop_open(const struct client *client, uint32_t depth, struct loop *loop)
         .pd = client->pd,
         .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = 1, .max_inline_data = 8},
     };
-    struct verbsd_qp_address address;
     int error = 0;
 
     if (!loop->cq.id)
@@ -74,9 +81,7 @@ int loop_open(const struct client *client, uint32_t depth, struct loop *loop)
     attr.send_cq = attr.recv_cq = loop->cq;
     if (!error)
         error = verbsd_create_qp(client->verbsd, &attr, &loop->qp);
-    if (!error)
-        error = verbsd_prepare_qp(client->verbsd, loop->qp, &address);
-    return error ? error : verbsd_connect_qp(client->verbsd, loop->qp, &address);
+    return error ? error : connect_to_itself(client, loop->qp);
 }
 
 int post_write(const struct client *client, verbsd_qp qp, uint64_t value)

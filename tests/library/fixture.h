@@ -49,6 +49,7 @@ int client_teardown(void **state);
 #define client_test(function)                                                                      \
     cmocka_unit_test_setup_teardown(function, client_setup, client_teardown)
 
+int connect_to_itself(const struct client *client, verbsd_qp qp);
 /* Makes the CQ too, unless `loop` has one. */
 int loop_open(const struct client *client, uint32_t depth, struct loop *loop);
 /* A signaled, inline write of `value`, which is its wr_id too, to the start of the buffer. */

@@ -19,14 +19,6 @@ static int free_on_poll_setup(void **state)
 #define free_on_poll_test(function)                                                                \
     cmocka_unit_test_setup_teardown(function, free_on_poll_setup, client_teardown)
 
-static void connect_to_itself(const struct client *client, verbsd_qp qp)
-{
-    struct verbsd_qp_address address;
-
-    expect_ok(verbsd_prepare_qp(client->verbsd, qp, &address));
-    expect_ok(verbsd_connect_qp(client->verbsd, qp, &address));
-}
-
 /* Its sends complete on a CQ of their own, which nothing looks at. */
 static struct loop open_receiver(const struct client *client, verbsd_srq srq, uint32_t cqe)
 {
@@ -40,7 +32,7 @@ static struct loop open_receiver(const struct client *client, verbsd_srq srq, ui
     expect_ok(verbsd_create_cq(client->verbsd, client->context, cqe, NULL, &attr.recv_cq));
     expect_ok(verbsd_create_qp(client->verbsd, &attr, &loop.qp));
     loop.cq = attr.recv_cq;
-    connect_to_itself(client, loop.qp);
+    expect_ok(connect_to_itself(client, loop.qp));
     return loop;
 }
 
@@ -159,7 +151,7 @@ static void a_reset_frees_every_place(void **state)
         assert_int_equal(fill_sends(*state, loop, 3), DEPTH);
         assert_int_equal(fill_receives(*state, loop.qp, (verbsd_srq){0}), 1);
         set_state(*state, loop.qp, IBV_QPS_RESET);
-        connect_to_itself(*state, loop.qp);
+        expect_ok(connect_to_itself(*state, loop.qp));
     }
 }
 

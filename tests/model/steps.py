@@ -7,7 +7,7 @@ from graph import (CONNECT_REQUEST, CONNECT_RESPONSE, DISCONNECTED, ESTABLISHED,
                    Graph, Node, handle_errors)
 from harness import wait_until
 from harness.rpc import Connection, EventSocket, by_kind, refused
-from harness.verbs import (IOVA, PAGE, Access, Endpoint, Opcode, QpMask, QpState, QpType, SendFlag,
+from harness.verbs import (IOVA, PAGE, Access, Endpoint, Opcode, QpState, QpType, SendFlag,
                            WcStatus, memfd)
 
 TCP = 0x106
@@ -145,10 +145,7 @@ class Run:
         for qp, peer in {near: far, far: near}.items():
             end = QpEnd(qp)
             end.modify(0, QpState.RESET)
-            end.to_init()
-            end.to_rtr(peer.number)
-            end.modify(QpMask.SQ_PSN | QpMask.TIMEOUT | QpMask.RETRY_CNT | QpMask.RNR_RETRY
-                       | QpMask.MAX_QP_RD_ATOMIC, QpState.RTS, timeout=1)
+            end.bring_up(peer.number, timeout=1, retry_cnt=0, rnr_retry=0, max_rd_atomic=0)
             qp.state, qp.peer = "RTS", peer
         print("connected", near, far)
 

@@ -13,9 +13,7 @@ def end(daemon):
 
 
 def loop_back(end):
-    end.to_init()
-    end.to_rtr(end.qp.number)
-    end.to_rts()
+    end.connect(end)
 
 
 def test_an_srq_lends_its_pd_only_to_receives(end):

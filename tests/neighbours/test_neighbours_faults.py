@@ -71,9 +71,7 @@ def bytes_of(slow, offset, length):
 def still_works(quick):
     """On another QP, but with the same memory, CQ and workers."""
     stuck, quick.qp = quick.qp, quick.create_qp()
-    quick.to_init()
-    quick.to_rtr(quick.qp.number)
-    quick.to_rts()
+    quick.connect(quick)
     quick.post_send(Opcode.RDMA_WRITE, quick.sge(0, 8), remote_addr=quick.address + 512,
                     rkey=quick.mr.rkey, wr_id=99)
     assert (quick.completion().wr_id, quick.memory[512:520]) == (99, b"q" * 8)
@@ -192,10 +190,7 @@ def test_a_datagram_waits_for_its_receiver_alone(slow, quick):
 def test_the_memory_of_an_exited_process_does_not_read_as_zeros(slow, quick):
     """Here its connection outlives it, as it does for a moment when any process dies."""
     for near, far in (quick, slow), (slow, quick):
-        near.to_init()
-        near.to_rtr(far.qp.number)
-        near.modify(QpMask.SQ_PSN | QpMask.TIMEOUT | QpMask.RETRY_CNT | QpMask.RNR_RETRY
-                    | QpMask.MAX_QP_RD_ATOMIC, QpState.RTS, timeout=1, max_rd_atomic=1)
+        near.bring_up(far.qp.number, timeout=1, retry_cnt=0, rnr_retry=0)
     slow.process.kill()
     slow.process.wait()
     aim(Opcode.RDMA_READ, quick, slow)

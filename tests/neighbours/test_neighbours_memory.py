@@ -23,9 +23,7 @@ HEADER, KICKS, CONSUMED, STAMP = 384, 256, 128, 1 << 31
 
 def connect_to_itself(end):
     end.modify(0, QpState.RESET)
-    end.to_init()
-    end.to_rtr(end.qp.number)
-    end.to_rts()
+    end.connect(end)
 
 
 def write_to_itself(end, offset, length):

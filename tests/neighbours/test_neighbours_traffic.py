@@ -7,7 +7,7 @@ from street import street
 
 from harness.load import load
 from harness.rpc import Connection, details, kind_name, refused
-from harness.verbs import IOVA, Endpoint, Opcode, QpMask, QpState, WcStatus
+from harness.verbs import IOVA, Endpoint, Opcode, QpState, WcStatus
 
 RETRY_EXC_ERR = 12
 SLOT_AND_GENERATION = (1 << 44) - 1
@@ -35,10 +35,7 @@ def assert_untouched(near, far):
 def aim(end, qp_num):
     """With a short timeout, since no answer is expected."""
     end.modify(0, QpState.RESET)
-    end.to_init()
-    end.to_rtr(qp_num)
-    end.modify(QpMask.SQ_PSN | QpMask.TIMEOUT | QpMask.RETRY_CNT | QpMask.RNR_RETRY
-               | QpMask.MAX_QP_RD_ATOMIC, QpState.RTS, timeout=1, max_rd_atomic=1)
+    end.bring_up(qp_num, timeout=1, retry_cnt=0, rnr_retry=0)
 
 
 def test_guessed_handles():

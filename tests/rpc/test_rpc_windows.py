@@ -27,9 +27,7 @@ def end(card_daemon, name):
 def loop_back(end, **fields):
     """Gives the endpoint a new QP that talks to itself."""
     end.qp = end.create_qp(**fields)
-    end.to_init()
-    end.to_rtr(end.qp.number)
-    end.to_rts()
+    end.connect(end)
 
 
 def new_pd(end):
