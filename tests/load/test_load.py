@@ -10,8 +10,9 @@ from harness.rpc import Connection
 
 pytestmark = pytest.mark.timeout(1200)
 
-# Room for the allocator's fragmentation, and for the stacks of workers that had not yet run.
-SLACK_KIB = 512
+# Room for the allocator's fragmentation, and for the stack of a worker that had not yet run. In the
+# short runs of the crowd and the kill cycles, 600 clients share it: 82 bytes each.
+SLACK_KIB = 48
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def release():
 
 
 class Gauge:
-    """Takes the daemon's measure between rounds. The first round warms it up."""
+    """Takes the daemon's measure between rounds. The first half of them warm it up."""
 
     def __init__(self, daemon):
         self.daemon = daemon
@@ -50,14 +51,14 @@ class Gauge:
                 and used["mappings"] == used["buffers"])
 
     def assert_flat(self, what):
-        first, last, most = self.resident[0], self.resident[-1], max(self.resident)
-        print(f"\n{what}: private memory {first} KiB after the first round, {last} KiB after the "
-              f"last, at most {most} KiB; descriptors and mappings {self.holdings} after each")
-        assert last <= first + max(SLACK_KIB, first // 10)
+        warm, last = self.resident[(len(self.resident) - 1) // 2], self.resident[-1]
+        print(f"\n{what}: private memory {self.resident[0]} KiB after the first round, {warm} KiB "
+              f"halfway, {last} KiB after the last; descriptors and mappings {self.holdings}")
+        assert last <= warm + max(SLACK_KIB, warm // 100), self.resident
 
 
 def test_a_crowd_of_clients_at_once(release, full):
-    size, rounds = (1000, 5) if full else (100, 2)
+    size, rounds = (1000, 5) if full else (100, 12)
     gauge = Gauge(release)
     for _ in range(rounds):
         with load(release.socket, "crowd", size) as crowd:
@@ -68,7 +69,7 @@ def test_a_crowd_of_clients_at_once(release, full):
 
 
 def test_connect_create_and_kill_cycles(release, full):
-    each, rounds = (1000, 10) if full else (50, 3)
+    each, rounds = (1000, 10) if full else (100, 12)
     gauge = Gauge(release)
     with load(release.socket, "churn", each) as churn:
         for _ in range(rounds):
@@ -83,7 +84,7 @@ def test_a_mixed_soak(release, full):
     gauge = Gauge(release)
     end = time.monotonic() + seconds
     with load(release.socket, "soak", steps) as soak:
-        while time.monotonic() < end or len(gauge.resident) < 2:
+        while time.monotonic() < end or len(gauge.resident) < 6:
             exchanges = soak.ask()
             gauge.sample(clients=2)
     gauge.assert_flat(f"{seconds} s, {exchanges} verified transfers, "

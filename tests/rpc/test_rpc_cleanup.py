@@ -7,10 +7,13 @@ import re
 import pytest
 
 from harness import Daemon, wait_until
+from harness.card import CARD, CardDaemon
 from harness.clients import await_alone, client_process
 from harness.rpc import Connection, EventSocket, by_kind, kind_name, refused
 from harness.verbs import IOVA, PAGE, Access, Buffer, Endpoint, Opcode, QpType, WcStatus
 
+DEBUG = "[daemon]\nlog_level = debug\n"
+REGISTRATIONS = 50
 DEPENDANTS = {
     "context": "pd mr mw channel cq xrcd ah srq qp",
     "buffer": "mr",
@@ -88,13 +91,35 @@ def hold_everything(connection):
     near.post_send(Opcode.SEND, near.sge(0, 8))  # waits for ever for a receive
 
 
-def keep_registering(connection, device="soft0"):
-    """Returns with most of them still to come. A kernel device pins the pages, which is slow."""
+def keep_registering(daemon, connection, device):
+    """
+    Returns with most of them still to come. A kernel device pins the pages, which is slow.
+    It watches the log, since the replies to pipelined requests come together, at the end.
+    """
     endpoint = Endpoint(connection, device)
-    extent = Buffer(connection, 2**26).extent()
-    for _ in range(50):
-        connection.send("reg_mr", pd=endpoint.pd, extents=[extent], access=Access.ALL)
-    assert connection.receive().created.handle
+    extent = Buffer(connection, PAGE if device == CARD else 2**26).extent()
+    before = logged(daemon, "created").count("mr")
+    for _ in range(REGISTRATIONS):
+        connection.send("reg_mr", pd=endpoint.pd, extents=[extent], access=Access.LOCAL_WRITE)
+    wait_until(lambda: logged(daemon, "created").count("mr") > before, "the first registration")
+
+
+@pytest.fixture(params=[CARD, pytest.param("rxe0", marks=pytest.mark.vm)])
+def slow_device(request):
+    """A daemon, and its device whose registrations take time. Those of soft0 take none."""
+    with (CardDaemon if request.param == CARD else Daemon)(DEBUG) as daemon:
+        if request.param == CARD:
+            daemon.slow("reg_mr", 300)
+        yield daemon, request.param
+
+
+def assert_registrations_were_undone(daemon, device):
+    """Once the daemon has stopped."""
+    assert 0 < logged(daemon, "created").count("mr") == logged(daemon, "destroyed").count("mr")
+    if device == CARD:
+        begun = [call for call in daemon.calls("reg_mr") if call.details[1] == PAGE]
+        assert 1 < len(begun) < REGISTRATIONS, "the registrations were not interrupted"
+        assert len(daemon.calls("dereg_mr")) == len(daemon.calls("reg_mr"))
 
 
 def holdings(daemon, observer):
@@ -126,10 +151,13 @@ def test_sigkill_leaves_nothing_behind(daemon):
         assert daemon.status()["objects"] > 11
 
 
-def test_sigkill_during_a_registration_leaves_nothing_behind(daemon, device):
+def test_sigkill_during_a_registration_leaves_nothing_behind(slow_device):
+    daemon, device = slow_device
     with back_at_baseline(daemon, device):
-        with client_process(daemon.socket, lambda client: keep_registering(client, device)):
-            pass
+        with client_process(daemon.socket, lambda own: keep_registering(daemon, own, device)):
+            assert daemon.status()["registered_bytes"] > 0
+    daemon.stop()
+    assert_registrations_were_undone(daemon, device)
 
 
 def logged(daemon, verb):
@@ -137,7 +165,7 @@ def logged(daemon, verb):
 
 
 def test_sigterm_destroys_every_object_and_each_is_logged():
-    with Daemon("[daemon]\nlog_level = debug\n") as daemon, Connection(daemon.socket) as client:
+    with Daemon(DEBUG) as daemon, Connection(daemon.socket) as client:
         made = Endpoint(client).create_one_of_each()
         wait_until(lambda: sorted(logged(daemon, "created")) == sorted(made), "a line for each")
         assert not logged(daemon, "destroyed")
@@ -158,8 +186,11 @@ def test_creates_are_not_logged_by_default(daemon):
     assert not logged(daemon, "created")
 
 
-def test_sigterm_during_a_registration(daemon, device):
+def test_sigterm_during_a_registration(slow_device):
+    daemon, device = slow_device
     with Connection(daemon.socket) as holder, Connection(daemon.socket) as client:
         hold_everything(holder)
-        keep_registering(client, device)
+        keep_registering(daemon, client, device)
         daemon.stop()  # fails on a bad exit status, a leak or a use after free
+        assert client.replies_until_closed()[-1].error == errno.ESHUTDOWN
+    assert_registrations_were_undone(daemon, device)
