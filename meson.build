@@ -57,6 +57,6 @@ subdir('daemon')
 subdir('client')
 subdir('systemd')
 subdir('docs')
-if get_option('tests')
+if get_option('tests') != 'false'
   subdir('tests')
 endif

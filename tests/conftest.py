@@ -19,12 +19,13 @@ def pytest_configure(config):
     os.environ["VERBSD_SOCKET"] = "/nonexistent/verbsd.sock"
     for name in ("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC", "VERBSD_LOG_LEVEL"):
         os.environ.pop(name, None)
-    for plugin in ("cmocka", "guest", "summary"):
+    for plugin in ("cmocka", "guest", "quick", "summary"):
         config.pluginmanager.import_plugin(f"harness.{plugin}")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-vm", action="store_true", help="leave out the virtual machine's tests")
+    parser.addoption("--quick", action="store_true", help="run only what `meson test` runs")
     parser.addoption("--model-seeds", type=int, default=4, help="runs of the model test")
     parser.addoption("--full-load", action="store_true", help="run tests/load at its full sizes")
 

@@ -151,6 +151,7 @@ def test_a_device_comes_and_goes(spare_interface, daemon):
     await_footprint(daemon, "rxe0", baseline)
 
 
+@pytest.mark.not_quick
 def test_the_card_report_finds_what_the_device_does(device):
     """It knows no device by name, so it has to find rxe's side of these by trying."""
     report = run([sys.executable, FOLDER / "card_report.py", device, "--cases",

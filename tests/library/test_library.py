@@ -66,6 +66,7 @@ def test_stalls(cmocka, daemon):
     cmocka([program("stalls"), daemon.pid], env=daemon.env)
 
 
+@pytest.mark.not_quick
 def test_system_calls(daemon, tmp_path):
     trace = tmp_path / "trace"
     run(["strace", "-o", trace, program("busy", "release"), daemon.pid], env=daemon.env)
@@ -79,6 +80,7 @@ def test_system_calls(daemon, tmp_path):
     assert pipelined["sendto"] < 100
 
 
+@pytest.mark.not_quick
 @pytest.mark.parametrize("name", ["room", "threads"])
 def test_threads(cmocka, name):
     with Daemon(variant="tsan") as daemon:

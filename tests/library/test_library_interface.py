@@ -22,6 +22,7 @@ def failure_of_example(env):
     return result.stderr
 
 
+@pytest.mark.not_quick
 @pytest.mark.parametrize("compiler", ["gcc -x c -std=c99", "clang -x c++ -std=c++11"])
 @pytest.mark.parametrize("header", HEADERS, ids=lambda header: header.name)
 def test_header_compiles_strictly(compiler, header):
@@ -29,6 +30,7 @@ def test_header_compiles_strictly(compiler, header):
          f"-I{header.parent}", "-"], input=f"#include <{header.name}>\n" * 2)
 
 
+@pytest.mark.not_quick
 def test_exports_are_exactly_the_headers():
     text = "".join(header.read_text() for header in HEADERS)
     code = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
@@ -39,6 +41,7 @@ def test_exports_are_exactly_the_headers():
     assert {name for name, version in exported} == declared
 
 
+@pytest.mark.not_quick
 def test_it_needs_no_rdma_library_and_never_prints_or_exits():
     needed = re.findall(r"NEEDED.*\[(\S+?)\.so", run(["readelf", "-d", shared_library()]).stdout)
     assert {name for name in needed if not name.startswith("ld")} == {"libc", "libprotobuf-c"}

@@ -33,7 +33,7 @@ def build_packages():
         shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".git"))
         built = run(["dpkg-buildpackage", "--build=binary", "--no-sign"], cwd=source, timeout=900,
                     env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
-                         "DEB_BUILD_OPTIONS": f"noautodbgsym parallel={os.cpu_count()}"})
+                         "DEB_BUILD_OPTIONS": f"nocheck noautodbgsym parallel={os.cpu_count()}"})
         assert not re.findall(r".*\.[ch]:\d+:\d+: warning.*", built.stdout + built.stderr)
         shutil.rmtree(source)
         shutil.copytree(folder, PACKAGES)

@@ -1,1 +1,5 @@
-executable('mpi-job', 'mpi-job.c', dependencies: dependency('ompi-c', include_type: 'system'))
+# The quick suite does without it.
+mpi = dependency('ompi-c', include_type: 'system', required: false)
+if mpi.found()
+  executable('mpi-job', 'mpi-job.c', dependencies: mpi)
+endif
