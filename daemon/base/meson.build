@@ -3,7 +3,18 @@ libuv = dependency('libuv')
 
 base_lib = static_library(
   'base',
-  files('error.c', 'interrupt.c', 'keymap.c', 'log.c', 'poller.c', 'task.c', 'text.c', 'worker.c'),
+  files(
+    'error.c',
+    'interrupt.c',
+    'keymap.c',
+    'log.c',
+    'poller.c',
+    'scheduler.c',
+    'task.c',
+    'text.c',
+    'timer.c',
+    'worker.c',
+  ),
   include_directories: top_include,
   dependencies: [libsystemd, libuv, threads],
 )

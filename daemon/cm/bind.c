@@ -16,7 +16,8 @@
 struct cm_binding {
     call_finish *then;
     struct device_list devices;
-    bool on_soft, on_host;
+    /* The first of each sort that the client has, and that has a connection manager; or NULL. */
+    const struct device *on_soft, *on_host;
     struct cm_allowance allowance;
     struct cm_socket *host; /* until the id has it */
     unsigned collisions;
@@ -41,11 +42,13 @@ static int end(struct call *call, int result)
 }
 
 /* Tries each of `ports` until one is free. */
-static int open_bound(const struct cm_ops *ops, struct cm_id *id, union cm_address address,
+static int open_bound(const struct device *device, struct cm_id *id, union cm_address address,
                       const uint16_t *ports, size_t port_count, struct cm_socket **opened,
                       struct error *error)
 {
-    struct cm_socket model = {.host = &cm_id_host, .user = id, .space = id->space}, *socket;
+    const struct cm_ops *ops = device->cm;
+    struct cm_socket model = {ops, &cm_id_host, device->is_software ? device : NULL, id, id->space};
+    struct cm_socket *socket;
     /* A tenant's name is its account's, so the pointer tells tenants apart. */
     int result = ops->open(&model, id->object.client->identity.tenant, &socket, error);
 
@@ -74,7 +77,7 @@ static int bind_host(struct call *call)
     struct cm_binding *binding = operation->binding;
     const struct cm_allowance *allowance = &binding->allowance;
 
-    return open_bound(&rdmacm_ops, operation->id, allowance->address, allowance->ports,
+    return open_bound(binding->on_host, operation->id, allowance->address, allowance->ports,
                       allowance->port_count, &binding->host, &call->error);
 }
 
@@ -136,7 +139,8 @@ static int finish_binding(struct call *call)
         port = cm_address_port(&id->route.source);
     }
     if (result == 0 && operation->binding->on_soft)
-        result = open_bound(&soft_cm_ops, id, operation->source, &port, 1, &id->soft, &call->error);
+        result = open_bound(operation->binding->on_soft, id, operation->source, &port, 1, &id->soft,
+                            &call->error);
     if (id->soft) {
         id->socket = id->soft;
         result = check_route(call, id->soft, &id->route);
@@ -182,16 +186,16 @@ static int find_managers(struct call *call, struct cm_binding *binding)
     int position = 0;
 
     while ((device = device_list_next(&binding->devices, call->client, &position))) {
-        if (position > binding->devices.host_count)
-            binding->on_soft = true;
-        else if (device->transport_type == IBV_TRANSPORT_IB && !device->unsupported)
-            binding->on_host = true;
+        const struct device **first = device->is_software ? &binding->on_soft : &binding->on_host;
+
+        if (device->cm && !*first)
+            *first = device;
     }
     if (!binding->on_soft && !binding->on_host)
         return refuse(&call->error, ENODEV,
                       "this client has no InfiniBand, RoCE or built-in device to connect with");
     if (binding->on_host && cm_policy_check_network(call->client, &call->error) < 0)
-        binding->on_host = false;
+        binding->on_host = NULL;
     return binding->on_soft || binding->on_host ? 0 : -EACCES;
 }
 
@@ -205,10 +209,8 @@ static int choose(struct call *call, int result)
         return end(call, result);
     if (cm_address_is_wildcard(decisive))
         decisive = operation->destination.any.sa_family ? &operation->destination : NULL;
-    if (binding->on_soft && binding->on_host && decisive) {
-        binding->on_soft = cm_prefers_soft(decisive);
-        binding->on_host = !binding->on_soft;
-    }
+    if (binding->on_soft && binding->on_host && decisive)
+        *(cm_prefers_soft(decisive) ? &binding->on_host : &binding->on_soft) = NULL;
     return binding->on_host ? start_on_host(call) : finish_binding(call);
 }
 

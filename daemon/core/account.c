@@ -24,6 +24,7 @@ static void account_free(struct account *account)
     assert(holds_nothing(account));
     while (!list_is_empty(&account->device_uses))
         free(container_of(list_shift(&account->device_uses), struct device_use, link));
+    share_deinit(&account->share);
     list_remove(&account->link);
     account_count--;
     free(account->tenant);
@@ -70,6 +71,7 @@ struct account *account_get(const struct identity *who)
     list_init(&account->device_uses);
     crew_init(&account->crew);
     copy_queue_init(&account->copies, &account->crew);
+    share_init(&account->share);
     list_append(&accounts, &account->link);
     account_count++;
     return account;

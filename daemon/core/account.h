@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/base/log.h"
+#include "daemon/base/scheduler.h"
 #include "daemon/base/worker.h"
 #include "daemon/config/config.h"
 #include "daemon/memory/copy.h"
@@ -35,6 +36,7 @@ struct account {
     struct list device_uses;
     struct crew crew;
     struct copy_queue copies;
+    struct share share;
     struct log_limit log_limit, debug_limit;
 };
 

@@ -8,11 +8,6 @@
 /* Those that may have a job to start. */
 static struct list waiting = LIST_INITIALIZER(waiting);
 
-int context_lacks(const struct context *context, const char *what, struct error *error)
-{
-    return refuse(error, EOPNOTSUPP, "%s does not offer %s", context->device->name, what);
-}
-
 static bool is_failure(enum ibv_event_type type)
 {
     return type == IBV_EVENT_CQ_ERR || type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||

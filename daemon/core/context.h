@@ -41,7 +41,7 @@ struct context {
     struct list leftovers;
 
     unsigned pauses;
-    struct list paused_queues, paused_cqs;   /* hot ones, which the data path has put aside */
+    struct list paused_queues, paused_cqs;   /* polled ones, which the data path has put aside */
     void (*resume)(struct context *context); /* takes them up again; makes no call on the device */
     struct list jobs, waiting_link;
     struct context_job *running;
@@ -79,8 +79,6 @@ struct channel {
     struct event_stream *events;
 };
 
-/* -EOPNOTSUPP, for a slot that the device's table leaves empty. */
-int context_lacks(const struct context *context, const char *what, struct error *error);
 /* The device is gone: tells the client, and has the context destroyed. */
 void context_lose(struct context *context);
 /* Sends an asynchronous event about `object` to its owner. `reason` may be NULL. */

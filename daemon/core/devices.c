@@ -1,23 +1,39 @@
 #include "daemon/core/devices.h"
 
 #include "daemon/core/settings.h"
+#include "daemon/device/cm.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
-/* Made even while it is not offered, since a reload can change that. */
-static struct device *built_in;
+#define MAX_SOFTWARE_DEVICES 8
+
+/* Made even while they are not offered, since a reload can change that. */
+static struct device *software[MAX_SOFTWARE_DEVICES];
+static int software_count;
+
+/* Takes the result of a constructor, and keeps the device until devices_stop(). */
+static int register_device(struct device *device)
+{
+    if (!device)
+        return -ENOMEM;
+    assert(software_count < MAX_SOFTWARE_DEVICES);
+    software[software_count++] = device;
+    return 0;
+}
 
 int devices_start(void)
 {
-    built_in = soft_device_new();
-    return built_in ? 0 : -ENOMEM;
+    return register_device(soft_device_new(0));
 }
 
 void devices_stop(void)
 {
-    if (built_in)
-        built_in->ops->release(built_in);
-    built_in = NULL;
+    while (software_count > 0) {
+        struct device *device = software[--software_count];
+
+        device->ops->release(device);
+    }
 }
 
 bool devices_need_scan(void)
@@ -34,10 +50,13 @@ int device_list_scan(struct device_list *list, struct error *error)
         return count;
     }
     list->host_count = count;
+    for (int i = 0; i < count; i++)
+        if (list->host[i]->transport_type == IBV_TRANSPORT_IB && !list->host[i]->unsupported)
+            list->host[i]->cm = &rdmacm_ops;
     return 0;
 }
 
-static bool offers_built_in(const struct device_list *list)
+static bool offers_software(const struct device_list *list)
 {
     enum soft_mode mode = settings_soft_mode();
 
@@ -51,7 +70,8 @@ static struct device *device_at(const struct device_list *list, int position)
 {
     if (position < list->host_count)
         return list->host[position];
-    return position == list->host_count && offers_built_in(list) ? built_in : NULL;
+    position -= list->host_count;
+    return position < software_count && offers_software(list) ? software[position] : NULL;
 }
 
 struct device *device_list_next(const struct device_list *list, const struct client *client,
@@ -76,11 +96,6 @@ void device_list_free(struct device_list *list, const struct device *kept)
 
 void device_release(struct device *device)
 {
-    if (device != built_in)
+    if (!device->is_software)
         device->ops->release(device);
-}
-
-enum device_progress devices_progress(uint64_t now_ns, uint64_t *deadline_ns)
-{
-    return built_in->ops->progress(built_in, now_ns, deadline_ns);
 }

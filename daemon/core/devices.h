@@ -1,6 +1,7 @@
 /*
- * Which devices there are. The host is scanned anew for each request that asks, so devices come and
- * go without a monitor, and each context owns its own `struct device`.
+ * The registry of devices. Software devices last as long as the daemon. The host is scanned anew
+ * for each request that asks, so its devices come and go without a monitor, and each context owns
+ * its own `struct device`.
  */
 #pragma once
 
@@ -25,6 +26,3 @@ struct device *device_list_next(const struct device_list *list, const struct cli
 /* Releases all but `kept`, which may be NULL. */
 void device_list_free(struct device_list *list, const struct device *kept);
 void device_release(struct device *device);
-
-/* device_ops.progress, for the devices that have it. */
-enum device_progress devices_progress(uint64_t now_ns, uint64_t *deadline_ns);

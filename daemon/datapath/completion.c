@@ -1,7 +1,6 @@
 #include "daemon/datapath/completion.h"
 
 #include "daemon/datapath/cq_ring.h"
-#include "daemon/datapath/heat.h"
 #include "daemon/datapath/retire.h"
 
 #define POLL_BATCH 32
@@ -48,7 +47,7 @@ static int arm_device(struct cq *cq, uint32_t arming)
 }
 
 /*
- * Most CQs are armed for everything while they are cool. One whose client may want solicited events
+ * Most CQs are armed for everything while they are idle. One whose client may want solicited events
  * alone, from a device that cannot tell them apart, is armed as the client is, and relies on kicks.
  */
 void cq_rest(struct cq *cq)
@@ -56,7 +55,9 @@ void cq_rest(struct cq *cq)
     struct ring_header *header = cq->memory.ring.header;
     uint32_t armed;
 
-    list_remove(&cq->hot_link);
+    if (cq->object.context->device->is_software)
+        return;
+    list_remove(&cq->polled.link);
     if (cq->arms_on_request) {
         stop_watching(&header->watched);
         armed = atomic_load_explicit(&header->armed, memory_order_relaxed);
@@ -70,32 +71,37 @@ void cq_rest(struct cq *cq)
     }
     /* A CQ that cannot be armed has to be polled, for as long as its device is there. */
     if (arm_device(cq, RING_ARMED_ANY) < 0 && !cq->object.context->lost)
-        cq_heat(cq);
+        cq_start_polling(cq);
 }
 
-bool cq_serve(struct cq *cq, uint64_t linger_ns)
+bool cq_poll(struct polled *polled)
 {
+    struct cq *cq = container_of(polled, struct cq, polled);
     struct context *context = cq->object.context;
     bool worked;
 
     if (context->pauses) {
-        put_aside(&context->paused_cqs, &cq->hot_link);
+        put_aside(&context->paused_cqs, &cq->polled.link);
         return false;
     }
     worked = drain(cq, ROUND_BATCHES) > 0;
-    if (!has_lingered(&cq->worked_ns, worked, linger_ns))
+    if (!has_lingered(&cq->worked_ns, worked))
         return worked;
     cq_rest(cq);
     /* What came before the arming raises no event. */
     if (!drain(cq, 1))
         return false;
-    cq_heat(cq);
+    cq_start_polling(cq);
     return true;
 }
 
 void cq_catch_up(struct cq *cq)
 {
-    cq_heat(cq);
+    if (cq->object.context->device->is_software) {
+        cq_ring_announce(cq);
+        return;
+    }
+    cq_start_polling(cq);
     if (!cq->object.context->pauses)
         drain(cq, CATCH_UP_BATCHES);
 }
@@ -109,7 +115,7 @@ int cq_arm(struct cq *cq, bool solicited_only, struct error *error)
         return 0;
     cq_catch_up(cq);
     atomic_fetch_or(&header->armed, solicited_only ? RING_ARMED_SOLICITED : RING_ARMED_ANY);
-    if (solicited_only && !cq->object.context->device->tells_solicited) {
+    if (solicited_only && !cq->object.context->device->is_software) {
         cq->arms_on_request = true;
         result = arm_device(cq, RING_ARMED_SOLICITED);
         /* The client polls next, and must find all that came before the device was armed. */
@@ -119,6 +125,15 @@ int cq_arm(struct cq *cq, bool solicited_only, struct error *error)
     return result < 0 ? refuse(error, -result, "the device would not arm the CQ") : 0;
 }
 
+bool cq_on_completion(void *user, const struct device_wc *completion)
+{
+    struct cq *cq = user;
+
+    if (cq->channel.to)
+        cq_start_polling(cq);
+    return retire_completion(cq, completion);
+}
+
 void cq_on_device_event(void *user)
 {
     struct cq *cq = user;
@@ -126,5 +141,5 @@ void cq_on_device_event(void *user)
     if (cq->device_arming == RING_ARMED_SOLICITED)
         cq_ring_note_solicited(cq);
     set_device_arming(cq, 0);
-    cq_heat(cq);
+    cq_start_polling(cq);
 }

@@ -17,10 +17,10 @@ static void write_head(struct cq *cq, uint32_t head)
 
 static bool arms_by_request(const struct cq *cq)
 {
-    return cq->channel.to && !cq->object.context->device->tells_solicited;
+    return cq->channel.to && !cq->object.context->device->is_software;
 }
 
-static int find_memory(struct cq *cq, struct ring_memory *memory, const Verbsd__Ring *place,
+static int find_memory(struct cq *cq, struct ring_memory *memory, const struct ring_place *place,
                        uint32_t size, struct error *error)
 {
     uint64_t on_device = (uint64_t)size * sizeof(struct device_wc);
@@ -37,14 +37,8 @@ static int find_memory(struct cq *cq, struct ring_memory *memory, const Verbsd__
     return result;
 }
 
-int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error)
+int cq_ring_open(struct cq *cq, const struct ring_place *place, uint32_t size, struct error *error)
 {
-    Verbsd__Event event = VERBSD__EVENT__INIT;
-
-    event.body_case = VERBSD__EVENT__BODY_CQ;
-    event.cq = cq->object.handle;
-    cq->event.data = cq->event_bytes;
-    cq->event.size = verbsd__event__pack(&event, cq->event_bytes);
     cq->size = size;
     cq->arms_on_request = arms_by_request(cq);
     return find_memory(cq, &cq->memory, place, size, error);
@@ -52,7 +46,7 @@ int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct
 
 void cq_ring_close(struct cq *cq)
 {
-    list_remove(&cq->hot_link);
+    list_remove(&cq->polled.link);
     list_remove(&cq->event.link);
     ring_memory_set_flag(&cq->memory, RING_DEAD);
     ring_memory_detach(&cq->memory, &cq->object);
@@ -70,7 +64,7 @@ int cq_ring_check_size(const struct cq *cq, uint32_t size, struct error *error)
     return 0;
 }
 
-int cq_ring_find_new(struct cq *cq, const Verbsd__Ring *place, uint32_t size,
+int cq_ring_find_new(struct cq *cq, const struct ring_place *place, uint32_t size,
                      struct ring_memory *memory, struct error *error)
 {
     *memory = (struct ring_memory){0};

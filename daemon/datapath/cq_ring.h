@@ -2,14 +2,13 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
-#include "proto/verbsd.pb-c.h"
 
 /* Sets up the ring of a new CQ, whose channel is already linked. `place` may be NULL. */
-int cq_ring_open(struct cq *cq, const Verbsd__Ring *place, uint32_t size, struct error *error);
+int cq_ring_open(struct cq *cq, const struct ring_place *place, uint32_t size, struct error *error);
 void cq_ring_close(struct cq *cq);
 /* The steps of a resize. No completion may come between the last check and the move. */
 int cq_ring_check_size(const struct cq *cq, uint32_t size, struct error *error);
-int cq_ring_find_new(struct cq *cq, const Verbsd__Ring *place, uint32_t size,
+int cq_ring_find_new(struct cq *cq, const struct ring_place *place, uint32_t size,
                      struct ring_memory *memory, struct error *error);
 void cq_ring_move(struct cq *cq, struct ring_memory *memory, uint32_t size);
 

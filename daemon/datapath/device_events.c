@@ -2,8 +2,6 @@
 
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/failure.h"
-#include "daemon/datapath/heat.h"
-#include "daemon/datapath/qp_command.h"
 #include "daemon/datapath/work_queue.h"
 
 static struct list qps_with_held_events = LIST_INITIALIZER(qps_with_held_events);
@@ -56,7 +54,7 @@ static void on_async_event(void *context_user, const struct device_event *event)
     } else if (event->type == IBV_EVENT_CQ_ERR && object->class->kind == KIND_CQ) {
         /* The client hears of it after the completions that did fit. */
         ((struct cq *)object)->device_overrun = true;
-        cq_heat((struct cq *)object);
+        cq_start_polling((struct cq *)object);
     } else if (marks_end_of_work(object, event->type)) {
         hold_event((struct qp *)object, event->type);
     } else {
@@ -80,6 +78,7 @@ static void stop_qp_later(void *qp_user, const char *reason)
 }
 
 const struct device_host device_events_host = {
+    .complete = cq_on_completion,
     .cq_event = cq_on_device_event,
     .async_event = on_async_event,
     .refill_qp = work_queue_refill_qp,

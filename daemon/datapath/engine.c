@@ -1,9 +1,8 @@
 #include "daemon/datapath/engine.h"
 
-#include "daemon/core/devices.h"
-#include "daemon/datapath/completion.h"
+#include "daemon/base/timer.h"
+#include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/device_events.h"
-#include "daemon/datapath/heat.h"
 #include "daemon/datapath/lane.h"
 #include "daemon/datapath/wait_policy.h"
 
@@ -16,8 +15,6 @@
 #define TURN_PER_LOOK 20
 /* Reading the clock costs more than an empty round, and far more where it is a system call. */
 #define POLLS_PER_CLOCK_READ 32
-#define LANES_PER_ROUND 16
-#define CQS_PER_ROUND 64
 #define CATCH_UP_ROUNDS 4
 
 static uv_prepare_t before_poll;
@@ -26,52 +23,17 @@ static uv_timer_t device_timer;
 static uint64_t timer_deadline_ns;
 static uint64_t interrupted_ns; /* when the last turn ended with work left, or 0 */
 
-/* These two say whether there was any work. */
-static bool serve_lanes(uint64_t linger_ns)
+/* True if there was work. */
+static bool run_round(void)
 {
-    const struct list *last = hot_lanes.previous, *link = NULL;
-    bool worked = false;
+    bool worked;
 
-    for (int i = 0; i < LANES_PER_ROUND && link != last && !list_is_empty(&hot_lanes); i++) {
-        link = list_rotate(&hot_lanes);
-        worked |= lane_serve(container_of(link, struct lane, hot_link), linger_ns);
-    }
-    return worked;
-}
-
-static bool serve_cqs(uint64_t linger_ns)
-{
-    const struct list *last = hot_cqs.previous, *link = NULL;
-    bool worked = false;
-
-    for (int i = 0; i < CQS_PER_ROUND && link != last && !list_is_empty(&hot_cqs); i++) {
-        link = list_rotate(&hot_cqs);
-        worked |= cq_serve(container_of(link, struct cq, hot_link), linger_ns);
-    }
-    return worked;
-}
-
-enum round_result {
-    ROUND_COLD,   /* the loop can sleep */
-    ROUND_POLLED, /* something is hot, but had no work */
-    ROUND_WORKED,
-};
-
-static enum round_result run_round(uint64_t *deadline_ns)
-{
-    uint64_t linger_ns = wait_policy_begin_round();
-    bool worked = serve_lanes(linger_ns);
-    enum device_progress progress = devices_progress(round_ns, deadline_ns);
-    bool had_cqs;
-
+    timers_expire(round_ns);
+    worked = scheduler_run_round();
+    while (!list_is_empty(&cqs_to_announce))
+        cq_ring_announce(container_of(list_shift(&cqs_to_announce), struct cq, polled.link));
     device_events_send_held();
-    had_cqs = !list_is_empty(&hot_cqs);
-    worked |= serve_cqs(linger_ns);
-    worked |= wait_policy_end_round(progress == DEVICE_IDLE);
-    /* A completion can make work for a device, as an overrun does, so the device looks last. */
-    if (progress != DEVICE_BUSY && !had_cqs && list_is_empty(&hot_lanes))
-        return ROUND_COLD;
-    return worked || progress != DEVICE_IDLE ? ROUND_WORKED : ROUND_POLLED;
+    return worked;
 }
 
 static void wake_up(uv_idle_t *handle)
@@ -105,14 +67,20 @@ static uint64_t turn_length_ns(void)
 /* True if work is left. */
 static bool run_turn(void)
 {
-    uint64_t turn_end_ns, deadline_ns;
-    enum round_result result;
+    uint64_t turn_end_ns;
     unsigned polls = 0;
 
     round_ns = monotonic_ns();
     turn_end_ns = round_ns + turn_length_ns();
-    while ((result = run_round(&deadline_ns)) != ROUND_COLD) {
-        if (result == ROUND_POLLED && ++polls % POLLS_PER_CLOCK_READ)
+    for (;;) {
+        bool worked;
+
+        linger_ns = wait_policy_begin_round();
+        worked = run_round();
+        worked |= wait_policy_end_round(!worked);
+        if (scheduler_is_empty())
+            break;
+        if (!worked && ++polls % POLLS_PER_CLOCK_READ)
             continue;
         round_ns = monotonic_ns();
         if (round_ns >= turn_end_ns) {
@@ -121,7 +89,7 @@ static bool run_turn(void)
         }
     }
     interrupted_ns = 0;
-    set_timer(deadline_ns);
+    set_timer(timers_next_deadline());
     return false;
 }
 
@@ -129,8 +97,8 @@ static void on_prepare(uv_prepare_t *handle)
 {
     bool unfinished = run_turn();
 
-    /* Starting a job can heat a CQ, which then has to be put aside or cooled. */
-    if (contexts_start_jobs() || unfinished || !list_is_empty(&hot_cqs))
+    /* Starting a job can have a CQ polled, which then has to be put aside or left idle. */
+    if (contexts_start_jobs() || unfinished || !scheduler_is_empty())
         uv_idle_start(&keep_awake, wake_up);
     else
         uv_idle_stop(&keep_awake);
@@ -138,15 +106,12 @@ static void on_prepare(uv_prepare_t *handle)
 
 void engine_catch_up(void)
 {
-    uint64_t deadline_ns;
-
+    linger_ns = UINT64_MAX;
     for (int i = 0; i < CATCH_UP_ROUNDS; i++) {
         round_ns = monotonic_ns();
-        if (devices_progress(round_ns, &deadline_ns) != DEVICE_BUSY)
+        if (!run_round())
             break;
     }
-    serve_cqs(UINT64_MAX);
-    device_events_send_held();
 }
 
 int engine_start(void)

@@ -1,4 +1,5 @@
-/* Drives the data path from the loop: rounds while anything is hot, and sleep when nothing is. */
+/* Drives the data path from the loop: rounds while anything is polled or has work, and sleep when
+ * nothing is. */
 #pragma once
 
 int engine_start(void);

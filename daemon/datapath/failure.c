@@ -1,7 +1,6 @@
 #include "daemon/datapath/failure.h"
 
 #include "daemon/core/activity.h"
-#include "daemon/datapath/heat.h"
 #include "proto/names.h"
 
 #include <inttypes.h>
@@ -54,24 +53,24 @@ void failure_record(struct work_queue *queue, const struct cq *cq,
     activity_failed(queue->owner, text);
 }
 
-void failure_explain(const struct cq *cq, const Verbsd__Explain *request, struct error *answer)
+void failure_explain(const struct cq *cq, const struct ibv_wc *wc, struct error *answer)
 {
-    uint32_t *number = keymap_find(&cq->object.context->qps, request->qp_num);
+    uint32_t *number = keymap_find(&cq->object.context->qps, wc->qp_num);
     const char *cause = number ? container_of(number, struct qp, number)->error_cause : NULL;
 
     list_for_each (failure, &cq->object.client->lane->failures, struct failure, link) {
-        if (failure->cq == cq->object.handle && failure->wr_id == request->wr_id &&
-            failure->qp_num == request->qp_num && failure->status == request->status) {
+        if (failure->cq == cq->object.handle && failure->wr_id == wc->wr_id &&
+            failure->qp_num == wc->qp_num && failure->status == wc->status) {
             *answer = failure->reason;
             return;
         }
     }
-    if (cause && request->status == IBV_WC_WR_FLUSH_ERR)
-        error_format(answer, "flushed because QP %u is in error: %s", request->qp_num, cause);
-    else if (cause && request->status != IBV_WC_SUCCESS)
+    if (cause && wc->status == IBV_WC_WR_FLUSH_ERR)
+        error_format(answer, "flushed because QP %u is in error: %s", wc->qp_num, cause);
+    else if (cause && wc->status != IBV_WC_SUCCESS)
         error_format(answer, "%s", cause);
     else
-        error_format(answer, "%s", wc_status_meaning(request->status));
+        error_format(answer, "%s", wc_status_meaning(wc->status));
 }
 
 void failures_forget(struct lane *lane)
@@ -100,5 +99,86 @@ void qp_set_state(struct qp *qp, enum ibv_qp_state state, const char *cause)
     }
     /* Receives that wait in the ring are to be flushed too. */
     if (state == IBV_QPS_ERR)
-        work_queue_heat(&qp->recv);
+        work_queue_start_polling(&qp->recv);
+}
+
+static int move_to_error(struct qp *qp)
+{
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
+    struct error unused;
+
+    return qp->object.context->ops->modify_qp(qp->hw, &attr, IBV_QP_STATE, &unused);
+}
+
+static void on_work(struct context_job *job)
+{
+    struct qp *qp = container_of(job, struct qp, command.job);
+    struct ibv_qp_attr attr;
+    struct error unused;
+
+    qp->command.found_state = IBV_QPS_UNKNOWN;
+    if (qp->command.kind == QP_COMMAND_STOP)
+        move_to_error(qp);
+    else if (qp->object.context->ops->query_qp(qp->hw, &attr, &unused) == 0)
+        qp->command.found_state = attr.qp_state;
+}
+
+static void on_done(struct context_job *job)
+{
+    struct qp *qp = container_of(job, struct qp, command.job);
+
+    if (qp->command.found_state == IBV_QPS_ERR || qp->command.found_state == IBV_QPS_SQE)
+        qp_set_state(qp, qp->command.found_state, qp->command.cause);
+    qp_command_cancel(qp);
+}
+
+void qp_command_cancel(struct qp *qp)
+{
+    if (qp->command.kind == QP_COMMAND_NONE)
+        return;
+    if (qp->command.kind == QP_COMMAND_STOP)
+        context_resume(qp->object.context);
+    list_remove(&qp->command.job.link);
+    free(qp->command.cause);
+    memset(&qp->command, 0, sizeof(qp->command));
+    qp->object.client->lane->qp_commands--;
+}
+
+static void submit(struct qp *qp, bool stops)
+{
+    qp->object.client->lane->qp_commands++;
+    qp->command.kind = stops ? QP_COMMAND_STOP : QP_COMMAND_QUERY;
+    qp->command.job = (struct context_job){.work = on_work, .done = on_done};
+    /* A stop must not undo a reset that the client has asked for meanwhile. */
+    context_submit(qp->object.context, &qp->command.job, stops);
+}
+
+/* One that its device would not destroy has no owner, and goes when its context is closed. */
+static bool is_abandoned(const struct qp *qp)
+{
+    return !qp->object.owner.to;
+}
+
+void qp_query_later(struct qp *qp, const char *cause)
+{
+    if (qp->command.kind != QP_COMMAND_NONE || is_abandoned(qp))
+        return;
+    qp->command.cause = strdup(cause);
+    submit(qp, false);
+}
+
+void qp_force_error(struct qp *qp, const char *cause)
+{
+    if (!qp->object.context->device->blocks) {
+        if (move_to_error(qp) == 0)
+            qp_set_state(qp, IBV_QPS_ERR, cause);
+        return;
+    }
+    if (qp->command.kind == QP_COMMAND_STOP || is_abandoned(qp))
+        return;
+    qp_command_cancel(qp);
+    /* From now on, so that the device flushes earlier work before the next poll. */
+    context_pause(qp->object.context);
+    submit(qp, true);
+    qp_set_state(qp, IBV_QPS_ERR, cause);
 }

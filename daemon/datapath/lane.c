@@ -1,7 +1,6 @@
 #include "daemon/datapath/lane.h"
 
 #include "daemon/datapath/failure.h"
-#include "daemon/datapath/heat.h"
 #include "daemon/datapath/post.h"
 #include "daemon/datapath/ring_memory.h"
 #include "daemon/datapath/wait_policy.h"
@@ -28,7 +27,7 @@ static void on_doorbells(void *unused, int events)
     int count = epoll_wait(doorbells, rung, DOORBELLS_PER_TURN, 0);
 
     for (int i = 0; i < count; i++)
-        lane_heat(rung[i].data.ptr);
+        lane_start_polling(rung[i].data.ptr);
 }
 
 int lanes_start(void)
@@ -52,15 +51,6 @@ void lanes_stop(void)
     doorbells = -1;
 }
 
-void lane_init(struct lane *lane, struct client *client)
-{
-    *lane = (struct lane){.client = client};
-    list_init(&lane->hot_queues);
-    list_init(&lane->unflushed);
-    list_init(&lane->failures);
-    client->lane = lane;
-}
-
 /* By name: any call on the descriptor itself could reach a file system that blocks. */
 static bool is_eventfd(int fd)
 {
@@ -71,7 +61,7 @@ static bool is_eventfd(int fd)
     return readlink(path, name, sizeof(name)) == sizeof(name) - 1 && strcmp(name, expected) == 0;
 }
 
-int lane_attach(struct lane *lane, const Verbsd__Extent *place, struct descriptor **doorbell,
+int lane_attach(struct lane *lane, const struct ring_place *place, struct descriptor **doorbell,
                 struct error *error)
 {
     struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = lane};
@@ -103,7 +93,7 @@ int lane_attach(struct lane *lane, const Verbsd__Extent *place, struct descripto
 
 void lane_halt(struct lane *lane)
 {
-    list_remove(&lane->hot_link);
+    list_remove(&lane->polled.link);
     if (!lane->doorbell)
         return;
     /* Closing would not remove it, since the client holds it too. */
@@ -128,14 +118,14 @@ struct object *lane_kick(struct lane *lane, uint64_t handle)
         return NULL;
     switch (object->class->kind) {
     case KIND_QP:
-        work_queue_heat(&qp->recv);
-        work_queue_heat(&qp->send);
+        work_queue_start_polling(&qp->recv);
+        work_queue_start_polling(&qp->send);
         return object;
     case KIND_SRQ:
-        work_queue_heat(&((struct srq *)object)->queue);
+        work_queue_start_polling(&((struct srq *)object)->queue);
         return object;
     case KIND_CQ:
-        cq_heat((struct cq *)object);
+        cq_start_polling((struct cq *)object);
         return object;
     default:
         return NULL;
@@ -158,36 +148,48 @@ static bool take_kicks(struct lane *lane)
     return taken > 0;
 }
 
-bool lane_serve(struct lane *lane, uint64_t linger_ns)
+/* One round's work for a client, which may leave it idle. True if there were work requests. */
+static bool poll_lane(struct polled *polled)
 {
+    struct lane *lane = container_of(polled, struct lane, polled);
     bool worked = take_kicks(lane);
-    const struct list *last = lane->hot_queues.previous;
+    const struct list *last = lane->polled_queues.previous;
 
-    for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&lane->hot_queues); i++) {
+    for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&lane->polled_queues); i++) {
         struct work_queue *queue =
-            container_of(list_rotate(&lane->hot_queues), struct work_queue, hot_link);
+            container_of(list_rotate(&lane->polled_queues), struct work_queue, polled_link);
 
-        worked |= work_queue_serve(queue, linger_ns);
-        if (&queue->hot_link == last)
+        worked |= work_queue_serve(queue);
+        if (&queue->polled_link == last)
             break;
     }
     wait_policy_meet(lane, worked);
-    if (!has_lingered(&lane->worked_ns, worked, linger_ns) || !list_is_empty(&lane->hot_queues))
+    if (!has_lingered(&lane->worked_ns, worked) || !list_is_empty(&lane->polled_queues))
         return worked;
 
-    list_remove(&lane->hot_link);
+    list_remove(&lane->polled.link);
     if (lane->page)
         stop_watching(&lane->page->watched);
     if (!take_kicks(lane))
         return false;
-    lane_heat(lane);
+    lane_start_polling(lane);
     return true;
+}
+
+void lane_init(struct lane *lane, struct client *client)
+{
+    *lane = (struct lane){.client = client,
+                          .polled = {.share = &client->account->share, .poll = poll_lane}};
+    list_init(&lane->polled_queues);
+    list_init(&lane->unflushed);
+    list_init(&lane->failures);
+    client->lane = lane;
 }
 
 /* A client that keeps posting gets one queue's depth flushed, and no more. */
 static void begin_flush(struct lane *lane)
 {
-    list_for_each (queue, &lane->hot_queues, struct work_queue, hot_link) {
+    list_for_each (queue, &lane->polled_queues, struct work_queue, polled_link) {
         if (!ring_peek(&queue->memory.ring, queue->consumed))
             continue;
         queue->flush_end = queue->consumed + queue->depth;
@@ -201,7 +203,7 @@ enum flush_result lane_flush(struct lane *lane, uint64_t deadline_ns)
         return FLUSH_UNFINISHED;
     if (!lane->flushing) {
         take_kicks(lane);
-        if (list_is_empty(&lane->hot_queues))
+        if (list_is_empty(&lane->polled_queues))
             return FLUSH_NOTHING;
         lane->flushing = true;
         begin_flush(lane);

@@ -2,26 +2,21 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
-#include "proto/verbsd.pb-c.h"
 
 int lanes_start(void);
 void lanes_stop(void);
 
 void lane_init(struct lane *lane, struct client *client);
 /* On success takes the eventfd and sets *doorbell to NULL. */
-int lane_attach(struct lane *lane, const Verbsd__Extent *place, struct descriptor **doorbell,
+int lane_attach(struct lane *lane, const struct ring_place *place, struct descriptor **doorbell,
                 struct error *error);
 /* Takes no more work from the client. */
 void lane_halt(struct lane *lane);
 /* After the client's last object. */
 void lane_finish(struct lane *lane);
 
-/* Heats the queues of a QP, SRQ or CQ, and gives the object. NULL if the handle is none of those.
- */
+/* Starts polling a QP, SRQ or CQ, and gives it. NULL if the handle is none of those. */
 struct object *lane_kick(struct lane *lane, uint64_t handle);
-
-/* One round's work for a hot lane, which may cool it. True if there were requests. */
-bool lane_serve(struct lane *lane, uint64_t linger_ns);
 
 enum flush_result {
     FLUSH_NOTHING,

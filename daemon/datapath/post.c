@@ -1,19 +1,14 @@
 #include "daemon/datapath/post.h"
 
 #include "daemon/core/window.h"
-#include "daemon/datapath/heat.h"
-#include "daemon/datapath/qp_command.h"
+#include "daemon/datapath/failure.h"
 #include "daemon/datapath/retire.h"
 #include "proto/work.h"
 
 #include <string.h>
 
 static_assert(sizeof(struct ring_sge) == sizeof(struct ibv_sge), "copied as one");
-
-union payload {
-    struct ibv_sge sges[RING_MAX_SGE];
-    uint8_t bytes[RING_MAX_INLINE];
-};
+static_assert(RING_MAX_SGE * sizeof(struct ibv_sge) <= RING_MAX_INLINE, "the longer payload");
 
 /* The barrier keeps the compiler from reading shared memory again in place of the copy. */
 static inline void copy_once(void *to, const void *from, size_t size)
@@ -101,14 +96,42 @@ static void fail_send(struct qp *qp, uint32_t index, enum ibv_wc_status status, 
     qp_force_error(qp, reason);
 }
 
-void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
+/* Makes the one copy of a valid request: in the device's own queue, if it offers that. */
+static int copy_and_post(struct qp *qp, const struct device_send_wr *header, uint32_t count,
+                         const void *data, struct error *error)
 {
     struct context *context = qp->object.context;
+    bool is_inline = header->flags & IBV_SEND_INLINE;
+    size_t size = is_inline ? count : count * sizeof(struct ibv_sge);
+    struct {
+        struct device_send_wr wr;
+        uint8_t payload[RING_MAX_INLINE];
+    } own;
+    struct device_send_wr *wr = &own.wr;
+
+    if (context->ops->reserve_send && context->ops->reserve_send(qp->hw, size, &wr, error) < 0)
+        return -ENOMEM;
+    *wr = *header;
+    if (is_inline) {
+        copy_once(wr + 1, data, size);
+        wr->inline_data = wr + 1;
+        wr->inline_length = count;
+        context->use->sent_bytes += count;
+    } else {
+        context->use->sent_bytes += copy_sges((struct ibv_sge *)(wr + 1), data, count);
+        wr->sg_list = (struct ibv_sge *)(wr + 1);
+        wr->num_sge = count;
+    }
+    return context->ops->post_send(qp->hw, wr, error);
+}
+
+void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
+{
     struct work_queue *queue = &qp->send;
     uint32_t index = queue->consumed++;
     struct send_slot *slot = &queue->send_slots[index & queue->slot_mask];
-    union payload payload;
-    struct device_send_wr wr = {
+    bool is_local = work_is(entry->opcode, WORK_LOCAL);
+    struct device_send_wr header = {
         .wr_id = cookie_for(queue, index),
         .opcode = entry->opcode,
         .flags = entry->flags | (qp->signals_all ? IBV_SEND_SIGNALED : 0),
@@ -126,30 +149,21 @@ void post_send(struct qp *qp, const struct ring_send *entry, const void *data)
         fail_send(qp, index, IBV_WC_LOC_QP_OP_ERR, error.text);
         return;
     }
-    if (work_is(entry->opcode, WORK_LOCAL)) {
-        wr.flags &= ~IBV_SEND_INLINE;
-    } else if (entry->flags & IBV_SEND_INLINE) {
-        copy_once(payload.bytes, data, entry->count);
-        wr.inline_data = payload.bytes;
-        wr.inline_length = entry->count;
-        context->use->sent_bytes += entry->count;
-    } else {
-        context->use->sent_bytes += copy_sges(payload.sges, data, entry->count);
-        wr.sg_list = payload.sges;
-        wr.num_sge = entry->count;
-    }
-    context->use->sends++;
+    if (is_local)
+        header.flags &= ~IBV_SEND_INLINE;
+    qp->object.context->use->sends++;
     sends_posted++;
 
-    status = resolve_target(qp, entry, &wr, &change, &error);
-    if (status == IBV_WC_SUCCESS && context->ops->post_send(qp->hw, &wr, &error) < 0)
+    status = resolve_target(qp, entry, &header, &change, &error);
+    if (status == IBV_WC_SUCCESS &&
+        copy_and_post(qp, &header, is_local ? 0 : entry->count, data, &error) < 0)
         status = IBV_WC_LOC_QP_OP_ERR;
     if (status != IBV_WC_SUCCESS) {
         fail_send(qp, index, status, error.text);
     } else if (change.mw) {
         slot->window = change.mw->object.handle;
         queue->window_changes++;
-        slot->former_mr = window_change_posted(change.mw, wr.wr_id, change.mr, change.rkey);
+        slot->former_mr = window_change_posted(change.mw, header.wr_id, change.mr, change.rkey);
         slot->former_rkey = change.mw->rkey;
     }
 }
@@ -197,7 +211,8 @@ void post_finish(struct work_queue *queue)
 
     if (!queue->receives) {
         queue->owner->context->ops->ring_send(work_queue_qp(queue)->hw);
-        cq_heat(queue->cq);
+        if (!queue->owner->context->device->is_software)
+            cq_start_polling(queue->cq);
     }
     /* Release: a client that sees this may count on the device having the entries. */
     if (header)

@@ -1,8 +1,9 @@
 /*
  * The objects that have queues, as the data path sees them.
  *
- * A queue is hot while the loop polls it, and cools after a spell without work. A cool one is
- * heated by a kick from its client, or for a CQ by an event from its device.
+ * The loop polls a queue until it has had no work for a spell. It is then idle, until its client
+ * rings the doorbell or, for a CQ, its device raises an event. A software device's CQs are never
+ * polled: it hands each completion over.
  */
 #pragma once
 
@@ -22,15 +23,21 @@ struct lane {
     uint32_t shown_cpu, shown_turns;
     uint64_t takes_turns_until_ns;
 
-    struct list hot_link;
-    struct list hot_queues;
+    struct polled polled;
+    struct list polled_queues;
     uint64_t worked_ns;
     struct list unflushed; /* see lane_flush() */
     bool flushing;
-    unsigned qp_commands; /* unfinished; see qp_command.h */
+    unsigned qp_commands; /* unfinished; see failure.h */
 
     struct list failures; /* newest first */
     unsigned failure_count;
+};
+
+/* Where a client has put a ring. */
+struct ring_place {
+    uint64_t buffer, offset;
+    uint32_t entries, stride;
 };
 
 /* Where a queue's entries are: in client memory, or for a queue without a Ring in the daemon's. */
@@ -47,7 +54,7 @@ struct cq {
     uint32_t size, tail, known_head;
     bool overrun, device_overrun;
 
-    struct list hot_link;
+    struct polled polled; /* for a software device, `link` is in cqs_to_announce */
     uint64_t worked_ns;
     /* The RING_ARMED_* bits that completions satisfy: of this batch, and since the last event. */
     uint32_t news, unannounced;
@@ -96,7 +103,7 @@ struct work_queue {
     uint32_t first_free, slots_touched;
     bool starved; /* the device found it empty, and waits to hear of more */
 
-    struct list hot_link;
+    struct list polled_link;
     uint64_t worked_ns;
     struct list flush_link;
     uint32_t flush_end;
@@ -172,4 +179,40 @@ static inline bool work_queue_is_full(const struct work_queue *queue)
 static inline struct qp *work_queue_qp(const struct work_queue *queue)
 {
     return handle_kind(queue->owner->handle) == KIND_QP ? (struct qp *)queue->owner : NULL;
+}
+
+/* How long a queue is polled without work, in this round. */
+extern uint64_t linger_ns;
+/* By all clients, ever. */
+extern uint64_t sends_posted;
+/* Software devices' CQs that may owe an event. They are seen to at the end of the round. */
+extern struct list cqs_to_announce;
+
+/* These do nothing more to what is polled already. */
+void lane_start_polling(struct lane *lane);
+void work_queue_start_polling(struct work_queue *queue);
+void cq_start_polling(struct cq *cq);
+/* Takes up again what was put aside. */
+void context_resume_polling(struct context *context);
+
+/* Takes a queue of a paused context off the loop's list. To its client it stays polled. */
+static inline void put_aside(struct list *paused, struct list *link)
+{
+    list_remove(link);
+    list_append(paused, link);
+}
+
+/* Stamps *worked_ns if there was work, and says whether there has been none for `linger_ns`. */
+static inline bool has_lingered(uint64_t *worked_ns, bool worked)
+{
+    if (worked || !*worked_ns)
+        *worked_ns = round_ns;
+    return !worked && round_ns - *worked_ns >= linger_ns;
+}
+
+/* Clears a `watched`. The fence orders that before the last look for work: see ring.h. */
+static inline void stop_watching(_Atomic uint32_t *watched)
+{
+    atomic_store_explicit(watched, 0, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
 }

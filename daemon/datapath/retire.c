@@ -3,22 +3,7 @@
 #include "daemon/core/window.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
-#include "daemon/datapath/qp_command.h"
-
-static uint8_t completion_opcode(uint8_t opcode)
-{
-    static const uint8_t opcodes[] = {
-        [IBV_WR_RDMA_WRITE] = IBV_WC_RDMA_WRITE,
-        [IBV_WR_RDMA_WRITE_WITH_IMM] = IBV_WC_RDMA_WRITE,
-        [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,
-        [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
-        [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
-        [IBV_WR_LOCAL_INV] = IBV_WC_LOCAL_INV,
-        [IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
-    };
-
-    return opcode < ARRAY_SIZE(opcodes) ? opcodes[opcode] : IBV_WC_SEND;
-}
+#include "proto/work.h"
 
 /* The release of the completion's stamp orders this before it. */
 static void show_retired(struct work_queue *queue)
@@ -95,17 +80,20 @@ static void retire_receive(struct work_queue *queue, uint32_t slot)
     show_retired(queue);
 }
 
-static void deliver(struct work_queue *queue, struct cq *cq, struct ring_completion *completion,
+static bool deliver(struct work_queue *queue, struct cq *cq, struct ring_completion *completion,
                     bool solicited, const char *reason)
 {
     struct qp *qp = work_queue_qp(queue);
 
     if (completion->status != IBV_WC_SUCCESS && completion->status != IBV_WC_WR_FLUSH_ERR)
         failure_record(queue, cq, completion, reason);
-    if (publish(queue, cq, completion, solicited) || !qp || qp->state == IBV_QPS_ERR || !qp->hw)
-        return;
-    qp_force_error(qp, "its CQ overran");
-    context_send_event(&qp->object, IBV_EVENT_QP_FATAL, 0, "its CQ overran");
+    if (publish(queue, cq, completion, solicited))
+        return true;
+    if (qp && qp->state != IBV_QPS_ERR && qp->hw && !qp->object.context->device->is_software) {
+        qp_force_error(qp, "its CQ overran");
+        context_send_event(&qp->object, IBV_EVENT_QP_FATAL, 0, "its CQ overran");
+    }
+    return false;
 }
 
 static struct work_queue *find_queue(const struct cq *cq, uint64_t cookie)
@@ -134,7 +122,7 @@ static bool take_send(struct work_queue *queue, const struct ibv_wc *wc,
     if (ahead >= queue->consumed - queue->retired)
         return false;
     completion->wr_id = slot->wr_id;
-    completion->opcode = completion_opcode(slot->opcode);
+    completion->opcode = work_opcode(slot->opcode).completion;
     retire_sends(queue, index, wc->status == IBV_WC_SUCCESS);
     return true;
 }
@@ -173,12 +161,12 @@ static bool take_receive(struct work_queue *queue, const struct ibv_wc *wc,
 static bool counts_as_solicited(const struct cq *cq, const struct work_queue *queue,
                                 const struct device_wc *from_device)
 {
-    if (cq->object.context->device->tells_solicited)
+    if (cq->object.context->device->is_software)
         return from_device->solicited;
     return queue->receives && !cq->device_reports_solicited;
 }
 
-void retire_completion(struct cq *cq, const struct device_wc *from_device)
+bool retire_completion(struct cq *cq, const struct device_wc *from_device)
 {
     const struct ibv_wc *wc = &from_device->wc;
     struct work_queue *queue = find_queue(cq, wc->wr_id);
@@ -192,9 +180,9 @@ void retire_completion(struct cq *cq, const struct device_wc *from_device)
     };
 
     if (!queue || !(queue->receives ? take_receive : take_send)(queue, wc, &completion))
-        return;
-    deliver(queue, cq, &completion, counts_as_solicited(cq, queue, from_device),
-            from_device->reason);
+        return true;
+    return deliver(queue, cq, &completion, counts_as_solicited(cq, queue, from_device),
+                   from_device->reason);
 }
 
 void retire_refused(struct work_queue *queue, uint32_t slot, const char *reason)
@@ -211,7 +199,7 @@ void retire_refused(struct work_queue *queue, uint32_t slot, const char *reason)
         retire_receive(queue, slot);
     } else {
         completion.wr_id = queue->send_slots[slot].wr_id;
-        completion.opcode = completion_opcode(queue->send_slots[slot].opcode);
+        completion.opcode = work_opcode(queue->send_slots[slot].opcode).completion;
         queue->send_slots[slot].reported = true;
         if (queue->consumed - queue->retired == 1)
             retire_sends(queue, queue->retired, false);

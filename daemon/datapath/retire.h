@@ -3,8 +3,11 @@
 
 #include "daemon/datapath/queues.h"
 
-/* Ignores a completion whose queue was destroyed or reset. cq_ring_announce() must follow. */
-void retire_completion(struct cq *cq, const struct device_wc *completion);
+/*
+ * Ignores a completion whose queue was destroyed or reset. False if the CQ has overrun.
+ * cq_ring_announce() must follow.
+ */
+bool retire_completion(struct cq *cq, const struct device_wc *completion);
 /* Completes with an error the newest request of `queue`, which its device would not take. */
 void retire_refused(struct work_queue *queue, uint32_t slot, const char *reason);
 /* Forgets all that is outstanding. */

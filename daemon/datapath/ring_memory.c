@@ -30,8 +30,9 @@ int ring_memory_charge(struct ring_memory *memory, struct object *owner, uint64_
     return result;
 }
 
-int ring_memory_attach(struct ring_memory *memory, struct object *owner, const Verbsd__Ring *place,
-                       uint32_t depth, uint32_t stride, uint64_t extra, struct error *error)
+int ring_memory_attach(struct ring_memory *memory, struct object *owner,
+                       const struct ring_place *place, uint32_t depth, uint32_t stride,
+                       uint64_t extra, struct error *error)
 {
     uint64_t size = ring_size(place->entries, place->stride);
     void *address;

@@ -1,7 +1,5 @@
 #include "daemon/datapath/wait_policy.h"
 
-#include "daemon/datapath/heat.h"
-
 #include <poll.h>
 #include <sched.h>
 #include <sys/prctl.h>
@@ -28,7 +26,7 @@ static uint64_t crowded_until_ns;
 static uint64_t last_neighbour, last_neighbour_ns;
 
 static bool napping;
-static uint64_t sends_at_round, sends_at_nap;
+static uint64_t sends_at_nap;
 
 /*
  * From Linux 6.12 on, a short slice puts a woken thread ahead of the clients that share its
@@ -59,7 +57,6 @@ void wait_policy_start(void)
 uint64_t wait_policy_begin_round(void)
 {
     own_cpu = sched_getcpu() + 1;
-    sends_at_round = sends_posted;
     if (round_ns >= crowded_until_ns) {
         napping = false;
         return LINGER_NS;
@@ -102,11 +99,11 @@ void wait_policy_meet(struct lane *lane, bool worked)
          is_neighbour && round_ns < lane->takes_turns_until_ns);
 }
 
-bool wait_policy_end_round(bool devices_idle)
+bool wait_policy_end_round(bool was_idle)
 {
     struct pollfd loop = {.fd = uv_backend_fd(uv_default_loop()), .events = POLLIN};
 
-    if (!napping || !devices_idle || sends_posted != sends_at_round)
+    if (!napping || !was_idle)
         return false;
     napping = sends_posted - sends_at_nap >= SENDS_WORTH_A_NAP;
     sends_at_nap = sends_posted;

@@ -15,9 +15,9 @@
 #include "daemon/datapath/queues.h"
 
 void wait_policy_start(void);
-/* Returns how long a queue stays hot without work. */
+/* Returns how long a queue is polled without work. */
 uint64_t wait_policy_begin_round(void);
-/* For each hot lane in the round: trades hints with its client. */
+/* For each lane that is polled in the round: trades hints with its client. */
 void wait_policy_meet(struct lane *lane, bool worked);
 /* May nap, but not through an event on the loop. True if it did. */
-bool wait_policy_end_round(bool devices_idle);
+bool wait_policy_end_round(bool was_idle);

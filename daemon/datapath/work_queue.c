@@ -1,6 +1,5 @@
 #include "daemon/datapath/work_queue.h"
 
-#include "daemon/datapath/heat.h"
 #include "daemon/datapath/post.h"
 #include "daemon/datapath/retire.h"
 #include "daemon/datapath/ring_memory.h"
@@ -28,7 +27,7 @@ static int check_shape(const struct work_queue_shape *shape, struct error *error
 }
 
 int work_queue_open(struct work_queue *queue, struct object *owner,
-                    const struct work_queue_shape *shape, const Verbsd__Ring *place,
+                    const struct work_queue_shape *shape, const struct ring_place *place,
                     struct error *error)
 {
     int result = check_shape(shape, error);
@@ -65,7 +64,7 @@ int work_queue_open(struct work_queue *queue, struct object *owner,
         queue->send_slots = malloc(slot_bytes);
     if (!queue->recv_slots && !queue->send_slots)
         return refuse_no_memory(error);
-    if (shape->receives && !owner->context->device->pulls_receives)
+    if (shape->receives && !owner->context->device->is_software)
         ring_memory_set_flag(&queue->memory, RING_WAIT_FOR_RECEIVES);
     if (place && atomic_load(&queue->memory.ring.header->wants_tags)) {
         queue->tag = ring_tag(owner->handle, shape->receives);
@@ -79,7 +78,7 @@ void work_queue_close(struct work_queue *queue)
 {
     if (!queue->owner)
         return;
-    list_remove(&queue->hot_link);
+    list_remove(&queue->polled_link);
     list_remove(&queue->flush_link);
     ring_memory_set_flag(&queue->memory, RING_DEAD);
     ring_memory_detach(&queue->memory, queue->owner);
@@ -93,31 +92,31 @@ static bool needs_kicks(const struct work_queue *queue)
 {
     const struct qp *qp = work_queue_qp(queue);
 
-    return !queue->receives || !queue->owner->context->device->pulls_receives || queue->starved ||
+    return !queue->receives || !queue->owner->context->device->is_software || queue->starved ||
            (qp && qp->state == IBV_QPS_ERR);
 }
 
-bool work_queue_serve(struct work_queue *queue, uint64_t linger_ns)
+bool work_queue_serve(struct work_queue *queue)
 {
     struct context *context = queue->owner->context;
     bool worked;
 
     if (context->pauses) {
-        put_aside(&context->paused_queues, &queue->hot_link);
+        put_aside(&context->paused_queues, &queue->polled_link);
         return false;
     }
     worked = post_from_ring(queue, ROUND_BATCH) > 0;
     if (!needs_kicks(queue)) {
-        list_remove(&queue->hot_link);
+        list_remove(&queue->polled_link);
         return worked;
     }
-    if (!has_lingered(&queue->worked_ns, worked, linger_ns))
+    if (!has_lingered(&queue->worked_ns, worked))
         return worked;
-    list_remove(&queue->hot_link);
+    list_remove(&queue->polled_link);
     stop_watching(&queue->memory.ring.header->watched);
     if (!post_from_ring(queue, ROUND_BATCH))
         return false;
-    work_queue_heat(queue);
+    work_queue_start_polling(queue);
     return true;
 }
 
@@ -131,7 +130,7 @@ static void refill(struct work_queue *queue, unsigned limit)
     if (!queue->memory.ring.header || post_from_ring(queue, limit))
         return;
     queue->starved = true;
-    work_queue_heat(queue);
+    work_queue_start_polling(queue);
 }
 
 void work_queue_refill_qp(void *user)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "daemon/datapath/queues.h"
-#include "proto/verbsd.pb-c.h"
 
 struct work_queue_shape {
     bool receives;
@@ -12,13 +11,13 @@ struct work_queue_shape {
 
 /* `place` may be NULL. */
 int work_queue_open(struct work_queue *queue, struct object *owner,
-                    const struct work_queue_shape *shape, const Verbsd__Ring *place,
+                    const struct work_queue_shape *shape, const struct ring_place *place,
                     struct error *error);
 /* Also for one that is zeroed or half open. */
 void work_queue_close(struct work_queue *queue);
 
-/* One round's work for a hot queue, which may cool it. True if there were requests. */
-bool work_queue_serve(struct work_queue *queue, uint64_t linger_ns);
+/* One round's work for a polled queue, which may leave it idle. True if there were requests. */
+bool work_queue_serve(struct work_queue *queue);
 /* Posts all that is in the ring, for a request that depends on it. */
 void work_queue_catch_up(struct work_queue *queue);
 

@@ -1,6 +1,6 @@
 /*
- * The table that a connection manager stands behind: soft0's own, or librdmacm for the host's
- * devices. A socket is one end of a connection, or a listener. It never has a QP.
+ * The table that a connection manager stands behind: a software device's own, or librdmacm for
+ * the host's devices. A socket is one end of a connection, or a listener. It never has a QP.
  *
  * Operations return 0 or a negative errno, and fill `error` when they fail. The daemon calls each
  * only in a state that rdma_cm allows it in, with private data that fits. If the manager `blocks`,
@@ -21,11 +21,12 @@
 #define CM_UNREACHABLE_BY_PEER 2
 
 struct cm_socket;
+struct device;
 
 struct cm_event {
     enum rdma_cm_event_type type;
     int status;
-    const char *reason;           /* a constant, or NULL */
+    const char *reason;           /* NULL, or text that lasts as long as the device */
     const struct cm_param *param; /* or NULL */
 };
 
@@ -43,6 +44,7 @@ struct cm_host {
 struct cm_socket {
     const struct cm_ops *ops;
     const struct cm_host *host;
+    const struct device *device; /* a software device; librdmacm chooses its own */
     void *user;
     enum rdma_port_space space;
     int event_fd; /* -1, or the daemon polls it and calls read_event() */
@@ -51,7 +53,7 @@ struct cm_socket {
 struct cm_ops {
     bool blocks;
 
-    /* `model` has `host`, `user` and `space`. soft0 keeps the ports of each `realm` apart. */
+    /* `model` has all but `event_fd`. A software device keeps the ports of each `realm` apart. */
     int (*open)(const struct cm_socket *model, const void *realm, struct cm_socket **socket,
                 struct error *error);
     /* Frees its port, and rejects or disconnects its peer. */
@@ -80,7 +82,10 @@ struct cm_ops {
     int (*disconnect)(struct cm_socket *socket, struct error *error);
 };
 
-extern const struct cm_ops soft_cm_ops, rdmacm_ops;
+extern const struct cm_ops memory_link_cm, rdmacm_ops;
+
+/* Loopback, or an address of one of the host's interfaces. */
+bool cm_address_is_local(const union cm_address *address);
 
 /* Slow. Lets go of the devices that librdmacm holds open and that the host no longer lists. */
 void rdmacm_release_removed_devices(void);

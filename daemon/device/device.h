@@ -6,8 +6,8 @@
  * mistake.
  *
  * Rules for every operation:
- * - It returns 0, a count, or a negative errno, and fills `error` when it fails. A NULL slot in the
- *   table means EOPNOTSUPP.
+ * - It returns 0, a count, or a negative errno, and fills `error` when it fails. Every slot is
+ * filled unless it says otherwise; a verb that a device lacks gives EOPNOTSUPP.
  * - Pointers and array lengths come from the daemon and are good. Every other value is a client's:
  *   the backend checks it, or knows that its provider does.
  * - On a device that `blocks`, creating, modifying, querying and destroying an object may wait for
@@ -20,6 +20,7 @@
 #pragma once
 
 #include "daemon/base/error.h"
+#include "daemon/base/scheduler.h"
 #include "daemon/memory/copy.h"
 
 #include <infiniband/verbs.h>
@@ -34,6 +35,7 @@
 
 struct device {
     const struct device_ops *ops;
+    const struct cm_ops *cm; /* its connection manager, or NULL */
     char name[IBV_SYSFS_NAME_MAX];
     char driver[32]; /* "soft", "rxe", "mlx5", ... */
     __be64 guid;
@@ -43,10 +45,13 @@ struct device {
     /* Why open_context() would refuse this device, or NULL. */
     const char *unsupported;
 
-    bool blocks;          /* see the rules above */
-    bool tells_solicited; /* completions carry `solicited` */
-    bool pulls_receives;  /* calls refill_qp and refill_srq */
-    bool copies;          /* the processor moves its bytes, so regions can be reached by address */
+    bool blocks; /* see the rules above */
+    /*
+     * It works on the loop, as runnables of the scheduler. So it hands over each completion as it
+     * comes and says whether it is solicited, asks for receives when it needs them, and can reach
+     * regions by address.
+     */
+    bool is_software;
     /* What the provider takes from the daemon's process, to be charged to the client. */
     unsigned descriptors_per_context, mappings_per_context, mappings_per_queue;
 };
@@ -56,7 +61,7 @@ struct device_context {
     struct device *device;
     const struct device_host *host;
     void *user;
-    struct copier *copier; /* the daemon sets it before any other call, for a device that copies */
+    struct copier *copier; /* the daemon sets it before any other call, for a software device */
     /* The daemon polls these and calls read_events(). They do not block; the backend closes them.
      */
     int event_fds[DEVICE_MAX_EVENT_FDS];
@@ -155,6 +160,15 @@ struct device_qp_attr {
     struct ibv_qp_cap cap; /* the device grants at least this */
 };
 
+/* Both window types. Only the low byte of `rkey` counts. A NULL `mr` has length 0. */
+struct device_bind {
+    struct device_mw *mw;
+    struct device_mr *mr;
+    uint64_t addr, length;
+    uint32_t rkey;
+    unsigned access;
+};
+
 /*
  * The daemon has checked that opcode and flags suit the QP's type, that the counts are within the
  * QP's capacity, that the queue has room, and that `ah`, `mw` and `mr` are of this context. Keys,
@@ -180,14 +194,7 @@ struct device_send_wr {
             struct device_ah *ah;
             uint32_t remote_qpn, remote_qkey;
         } ud;
-        /* Both window types. Only the low byte of `rkey` counts. A NULL `mr` has length 0. */
-        struct {
-            struct device_mw *mw;
-            struct device_mr *mr;
-            uint64_t addr, length;
-            uint32_t rkey;
-            unsigned access;
-        } bind;
+        struct device_bind bind;
     };
 };
 
@@ -201,7 +208,7 @@ struct device_recv_wr {
 struct device_wc {
     struct ibv_wc wc;
     uint64_t timestamp, wallclock_ns; /* 0 unless the CQ asked for them */
-    bool solicited;
+    bool solicited;                   /* from a software device */
     /* Why it failed, or NULL. Good until the next operation on this CQ. Flushes need none. */
     const char *reason;
 };
@@ -218,6 +225,8 @@ struct device_event {
  * back from them, except that a refill posts receives to the queue that it was asked about.
  */
 struct device_host {
+    /* A software device's completion. False if the CQ has overrun: the device then fails the QP. */
+    bool (*complete)(void *cq_user, const struct device_wc *completion);
     /* A CQ that req_notify_cq() armed has a completion. It is now unarmed. */
     void (*cq_event)(void *cq_user);
     /* The backend has acknowledged it. Removal of the device is IBV_EVENT_DEVICE_FATAL. */
@@ -235,28 +244,15 @@ struct device_host {
     void (*stop_qp_later)(void *qp_user, const char *reason);
 };
 
-enum device_progress {
-    DEVICE_IDLE,   /* there was nothing to do */
-    DEVICE_WORKED, /* did all that can be done now */
-    DEVICE_BUSY,   /* stopped at its budget: call again soon */
-};
-
 struct device_ops {
     /* Frees the device, which has no context open. */
     void (*release)(struct device *device);
-    /*
-     * For a device that works on the loop: does some tens of microseconds of posted work, shared
-     * fairly between owners. Sets *deadline_ns (CLOCK_MONOTONIC) to its next timer, or UINT64_MAX.
-     */
-    enum device_progress (*progress)(struct device *device, uint64_t now_ns, uint64_t *deadline_ns);
 
     /* Slow. Reasons never show one `owner` the addresses or keys of another. */
-    int (*open_context)(struct device *device, uint64_t owner, const struct device_host *host,
+    int (*open_context)(struct device *device, struct share *owner, const struct device_host *host,
                         void *user, struct device_context **context, struct error *error);
     /* Slow. Cannot fail, and also frees the objects whose destruction failed. */
     void (*close_context)(struct device_context *context);
-    /* Handles a bounded number of events from `event_fds`. -EIO once the device is gone. */
-    int (*read_events)(struct device_context *context);
 
     /* With the capabilities that verbsd does not offer masked out. */
     int (*query_device)(struct device_context *context, struct ibv_device_attr_ex *attr,
@@ -277,7 +273,7 @@ struct device_ops {
     int (*reg_mr)(struct device_pd *pd, const struct device_mr_attr *attr, struct device_mr **mr,
                   struct error *error);
     int (*dereg_mr)(struct device_mr *mr, struct error *error);
-    /* Gives each region of one context the other's keys. -EBUSY while a window is bound. */
+    /* Gives each region of one context the other's keys, unless a window is bound. May be NULL. */
     int (*exchange_keys)(struct device_mr *first, struct device_mr *second, struct error *error);
 
     int (*alloc_mw)(struct device_pd *pd, enum ibv_mw_type type, struct device_mw **mw,
@@ -288,8 +284,6 @@ struct device_ops {
                      struct device_cq **cq, struct error *error);
     int (*resize_cq)(struct device_cq *cq, uint32_t cqe, struct error *error);
     int (*destroy_cq)(struct device_cq *cq, struct error *error);
-    int (*poll_cq)(struct device_cq *cq, unsigned count, struct device_wc *completions);
-    int (*req_notify_cq)(struct device_cq *cq, bool solicited_only);
 
     /* Slow. */
     int (*open_xrcd)(struct device_context *context, const struct device_xrcd_attr *attr,
@@ -325,6 +319,12 @@ struct device_ops {
                         struct error *error);
 
     /*
+     * May be NULL. Gives the place in the device's own queue where the daemon builds its next
+     * request, with `payload_size` bytes after it. post_send() of that request follows at once.
+     */
+    int (*reserve_send)(struct device_qp *qp, size_t payload_size, struct device_send_wr **wr,
+                        struct error *error);
+    /*
      * Queues a request, which need not start before ring_send(). A bad key, range or length is not
      * an error here: it fails in its turn, as a completion. Work posted in ERR is flushed.
      */
@@ -333,15 +333,21 @@ struct device_ops {
      */
     int (*post_failure)(struct device_qp *qp, uint64_t wr_id, enum ibv_wc_status status,
                         const char *reason);
-    /* Ends a batch of the two calls above. */
+    /* Ends a batch of requests. */
     void (*ring_send)(struct device_qp *qp);
     int (*post_recv)(struct device_qp *qp, const struct device_recv_wr *wr, struct error *error);
     int (*post_srq_recv)(struct device_srq *srq, const struct device_recv_wr *wr,
                          struct error *error);
+
+    /* A software device has none of these three. */
+    int (*poll_cq)(struct device_cq *cq, unsigned count, struct device_wc *completions);
+    int (*req_notify_cq)(struct device_cq *cq, bool solicited_only);
+    /* Handles a bounded number of events from `event_fds`. -EIO once the device is gone. */
+    int (*read_events)(struct device_context *context);
 };
 
-/* The built-in device. NULL if memory ran out. */
-struct device *soft_device_new(void);
+/* The software device "soft<index>", on the memory link. NULL if memory ran out. */
+struct device *soft_device_new(unsigned index);
 
 /* Sets libibverbs' environment variables. Call it once, before any thread starts. */
 void ibverbs_prepare(void);

@@ -101,5 +101,11 @@ size_t kind_counts_to_message(const uint64_t counts[KIND_COUNT], struct kind_cou
 /* As event_stream_send(). */
 bool send_event(struct event_stream *stream, const Verbsd__Event *event);
 
+/* The `struct ring_place` of a request's Ring, or NULL if it has none. */
+#define RING_PLACE(ring)                                                                           \
+    ((ring)                                                                                        \
+         ? &(struct ring_place){(ring)->buffer, (ring)->offset, (ring)->entries, (ring)->stride}   \
+         : NULL)
+
 #define call_set_reply(call, CASE, field, value)                                                   \
     ((call)->reply.body_case = VERBSD__REPLY__BODY_##CASE, (call)->reply.field = (value))

@@ -3,7 +3,6 @@
 #include "daemon/core/hotplug.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/device_events.h"
-#include "daemon/datapath/heat.h"
 #include "daemon/verbs/verbs.h"
 
 #include <endian.h>
@@ -123,7 +122,7 @@ static void wait_for_device(struct context *context, int events)
 static void resume_context(struct context *context)
 {
     wait_for_device(context, UV_READABLE);
-    context_heat(context);
+    context_resume_polling(context);
 }
 
 static void on_device_events(void *data, int events)
@@ -162,7 +161,7 @@ static int open_context(struct call *call)
 {
     struct context *context = call->subject;
 
-    return context->ops->open_context(context->device, call->client->account->id,
+    return context->ops->open_context(context->device, &call->client->account->share,
                                       &device_events_host, context, &context->hw, &call->error);
 }
 

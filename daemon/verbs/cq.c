@@ -22,7 +22,7 @@ static void abandon_cq(struct object *object)
 {
     struct cq *cq = (struct cq *)object;
 
-    list_remove(&cq->hot_link);
+    list_remove(&cq->polled.link);
     list_remove(&cq->event.link);
 }
 
@@ -67,8 +67,14 @@ static int reply_created(struct call *call, int result)
 static int make_cq(struct call *call, struct cq *cq, const Verbsd__CreateCq *request)
 {
     struct context *context = cq->object.context;
-    int result = cq_ring_open(cq, request->ring, request->cqe, &call->error);
+    int result = cq_ring_open(cq, RING_PLACE(request->ring), request->cqe, &call->error);
+    Verbsd__Event event = VERBSD__EVENT__INIT;
 
+    event.body_case = VERBSD__EVENT__BODY_CQ;
+    event.cq = cq->object.handle;
+    cq->event.data = cq->event_bytes;
+    cq->event.size = verbsd__event__pack(&event, cq->event_bytes);
+    cq->polled = (struct polled){.share = &call->client->account->share, .poll = cq_poll};
     if (result == 0)
         result = object_charge(&cq->object, RESOURCE_MAPPINGS, context->device->mappings_per_queue,
                                &call->error);
@@ -145,12 +151,10 @@ int serve_resize_cq(struct call *call, const Verbsd__ResizeCq *request)
 
     if (result < 0)
         return result;
-    if (!cq->object.context->ops->resize_cq)
-        return context_lacks(cq->object.context, "resizing a CQ", &call->error);
     call->subject = cq;
     call->saved.resize.size = request->cqe;
-    result =
-        cq_ring_find_new(cq, request->ring, request->cqe, &call->saved.resize.memory, &call->error);
+    result = cq_ring_find_new(cq, RING_PLACE(request->ring), request->cqe,
+                              &call->saved.resize.memory, &call->error);
     if (result < 0)
         return reply_resized(call, result);
     return call_run_paused(call, cq->object.context, check_new_size, resize_on_device,
@@ -173,7 +177,11 @@ int serve_explain(struct call *call, const Verbsd__Explain *request)
 
     if (result < 0)
         return result;
-    failure_explain(cq, request, &answer);
+    failure_explain(cq,
+                    &(struct ibv_wc){.wr_id = request->wr_id,
+                                     .status = request->status,
+                                     .qp_num = request->qp_num},
+                    &answer);
     call_set_reply(call, EXPLANATION, explanation, answer.text);
     return 0;
 }

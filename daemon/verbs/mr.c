@@ -45,13 +45,21 @@ static const struct object_class mr_class = {
     .describe = describe_mr,
 };
 
-static int check_access(unsigned access, struct error *error)
+static int check_access(unsigned access, uint64_t iova, struct error *error)
 {
     if (access & ~KNOWN_ACCESS)
         return refuse(error, EINVAL, "access flags %#x are unknown", access & ~KNOWN_ACCESS);
     if ((access & REMOTE_CHANGES) && !(access & IBV_ACCESS_LOCAL_WRITE))
         return refuse(error, EINVAL, "remote write or atomic access needs IBV_ACCESS_LOCAL_WRITE");
+    if ((access & IBV_ACCESS_ZERO_BASED) && iova != 0)
+        return refuse(error, EINVAL, "a zero-based region needs an iova of 0");
     return 0;
+}
+
+static int refuse_wrapping(uint64_t iova, struct error *error)
+{
+    return refuse(error, EINVAL,
+                  "the region at iova %#" PRIx64 " runs past the end of the address space", iova);
 }
 
 static int find_extents(struct call *call, const Verbsd__RegMr *request,
@@ -65,7 +73,7 @@ static int find_extents(struct call *call, const Verbsd__RegMr *request,
                       PROTOCOL_MAX_EXTENTS, request->n_extents);
     for (size_t i = 0; i < request->n_extents; i++) {
         const Verbsd__Extent *given = request->extents[i];
-        int result = (device->copies ? extent_find : extent_find_to_pin)(
+        int result = (device->is_software ? extent_find : extent_find_to_pin)(
             call->client, given->buffer, given->offset, given->length, &extents[i], &call->error);
 
         if (result < 0)
@@ -73,9 +81,7 @@ static int find_extents(struct call *call, const Verbsd__RegMr *request,
         if (!given->length && request->n_extents > 1)
             return refuse(&call->error, EINVAL, "extent %zu is empty", i);
         if (!range_fits(*length, given->length, MIN(INT64_MAX, UINT64_MAX - request->iova)))
-            return refuse(&call->error, EINVAL,
-                          "the region at iova %#" PRIx64 " runs past the end of the address space",
-                          request->iova);
+            return refuse_wrapping(request->iova, &call->error);
         *length += given->length;
     }
     if (*length && (request->iova - extents->offset) % memory_page_size())
@@ -142,8 +148,8 @@ static int register_if_ready(struct call *call, struct mr *mr, int result)
 {
     if (result < 0)
         return call_created(call, &mr->object, result);
-    /* It is only a hint about on-demand regions. */
-    mr->attr.access &= ~IBV_ACCESS_HUGETLB;
+    /* The first is only a hint about on-demand regions, and the iova says the second. */
+    mr->attr.access &= ~(IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED);
     call->subject = mr;
     return call_run(call, mr->object.context->device->blocks, register_region, reply_registered);
 }
@@ -157,7 +163,7 @@ int serve_reg_mr(struct call *call, const Verbsd__RegMr *request)
     int result = call_find(call, request->pd, KIND_PD, &pd);
 
     if (result == 0)
-        result = check_access(request->access, &call->error);
+        result = check_access(request->access, request->iova, &call->error);
     if (result == 0)
         result = find_extents(call, request, pd->object.context->device, extents, &length);
     if (result < 0 || (result = object_new(&mr_class, &pd->object, &mr, &call->error)) < 0)
@@ -175,7 +181,7 @@ static int check_range(struct call *call, const Verbsd__RegRange *request,
 
     if (!request->length && !on_demand)
         return 0;
-    if (!device->copies)
+    if (!device->is_software)
         return refuse(&call->error, EOPNOTSUPP,
                       "%s reaches only shared buffers, and offers no on-demand paging",
                       device->name);
@@ -190,6 +196,8 @@ static int check_range(struct call *call, const Verbsd__RegRange *request,
         return refuse(&call->error, EINVAL,
                       "%" PRIu64 " bytes at %#" PRIx64 " run past the end of the address space",
                       request->length, is_implicit ? request->iova : request->address);
+    if (!range_fits(request->iova, request->length, UINT64_MAX))
+        return refuse_wrapping(request->iova, &call->error);
     return 0;
 }
 
@@ -200,7 +208,7 @@ int serve_reg_range(struct call *call, const Verbsd__RegRange *request)
     int result = call_find(call, request->pd, KIND_PD, &pd);
 
     if (result == 0)
-        result = check_access(request->access, &call->error);
+        result = check_access(request->access, request->iova, &call->error);
     if (result == 0)
         result = check_range(call, request, pd->object.context->device);
     if (result < 0 || (result = object_new(&mr_class, &pd->object, &mr, &call->error)) < 0)
@@ -231,7 +239,8 @@ int serve_exchange_keys(struct call *call, const Verbsd__ExchangeKeys *request)
     if (result < 0)
         return result;
     if (!context->ops->exchange_keys)
-        return context_lacks(context, "a choice of keys", &call->error);
+        return refuse(&call->error, EOPNOTSUPP, "%s does not offer a choice of keys",
+                      context->device->name);
     /* A bind that is still queued names its region by key. */
     if (object_first_dependant(&first->object) || object_first_dependant(&second->object))
         return refuse(&call->error, EBUSY, "a window is bound to one of the MRs");

@@ -77,8 +77,6 @@ static int find_membership(struct call *call, const Verbsd__Multicast *request,
         return refuse(&call->error, EINVAL, "a group has a GID of 16 bytes and a LID of 16 bits");
     if (membership->qp->type != IBV_QPT_UD)
         return refuse(&call->error, EINVAL, "only UD QPs can join multicast groups");
-    if (!membership->qp->object.context->ops->attach_mcast)
-        return context_lacks(membership->qp->object.context, "multicast", &call->error);
     membership->wanted.lid = request->lid;
     list_for_each (group, &membership->qp->groups, struct group, link) {
         membership->count++;

@@ -69,8 +69,6 @@ int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request)
         return result;
     if (request->type != IBV_MW_TYPE_1 && request->type != IBV_MW_TYPE_2)
         return refuse(&call->error, EINVAL, "a window's type is 1 or 2, not %u", request->type);
-    if (!pd->object.context->ops->alloc_mw)
-        return context_lacks(pd->object.context, "memory windows", &call->error);
     result = object_new(&mw_class, &pd->object, &mw, &call->error);
     if (result < 0)
         return result;

@@ -4,12 +4,12 @@
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
-#include "daemon/datapath/qp_command.h"
 #include "daemon/datapath/retire.h"
 #include "daemon/datapath/work_queue.h"
 #include "daemon/verbs/verbs.h"
 #include "proto/convert.h"
 #include "proto/names.h"
+#include "proto/work.h"
 
 #include <arpa/inet.h>
 #include <stdlib.h>
@@ -149,7 +149,7 @@ static int open_send_side(struct qp *qp, const Verbsd__CreateQp *request,
     attr->cap.max_send_wr = MAX(shape.depth, 1);
     attr->cap.max_send_sge = MAX(shape.max_sge, 1);
     attr->cap.max_inline_data = shape.max_inline;
-    return work_queue_open(&qp->send, &qp->object, &shape, request->send_ring, error);
+    return work_queue_open(&qp->send, &qp->object, &shape, RING_PLACE(request->send_ring), error);
 }
 
 static int open_receive_side(struct qp *qp, const Verbsd__CreateQp *request,
@@ -166,7 +166,8 @@ static int open_receive_side(struct qp *qp, const Verbsd__CreateQp *request,
         shape.cq = qp->recv_cq;
         attr->cap.max_recv_wr = MAX(shape.depth, 1);
         attr->cap.max_recv_sge = MAX(shape.max_sge, 1);
-        return work_queue_open(&qp->recv, &qp->object, &shape, request->recv_ring, error);
+        return work_queue_open(&qp->recv, &qp->object, &shape, RING_PLACE(request->recv_ring),
+                               error);
     }
     result = use(qp, 2, request->srq, KIND_SRQ, &qp->srq, error);
     if (result < 0)
@@ -237,8 +238,7 @@ int serve_create_qp(struct call *call, const Verbsd__CreateQp *request)
 
     if (type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER)
         return refuse(&call->error, EOPNOTSUPP, "raw packet and driver QPs are not offered");
-    if (type != IBV_QPT_RC && type != IBV_QPT_UC && type != IBV_QPT_UD &&
-        type != IBV_QPT_XRC_SEND && type != IBV_QPT_XRC_RECV)
+    if (!work_transport(type))
         return refuse(&call->error, EINVAL, "QP type %u is unknown", type);
     result = qp_new(call, type == IBV_QPT_XRC_RECV ? request->xrcd : request->pd, type, &qp);
     if (result < 0)
@@ -271,15 +271,11 @@ static int reply_opened(struct call *call, int result)
 
 int serve_open_qp(struct call *call, const Verbsd__OpenQp *request)
 {
-    struct context *context;
     struct qp *qp;
     int result = qp_new(call, request->xrcd, IBV_QPT_XRC_RECV, &qp);
 
     if (result < 0)
         return result;
-    context = qp->object.context;
-    if (!context->ops->open_qp)
-        return call_finish_creation(call, context_lacks(context, "opening a QP", &call->error));
     call->saved.open_qp.number = request->qp_num;
-    return call_run_paused(call, context, NULL, open_on_device, reply_opened);
+    return call_run_paused(call, qp->object.context, NULL, open_on_device, reply_opened);
 }

@@ -52,7 +52,7 @@ static int prepare_srq(struct srq *srq, const Verbsd__CreateSrq *request,
         attr->xrcd = xrcd->hw;
         attr->cq = shape.cq->hw;
     }
-    result = work_queue_open(&srq->queue, &srq->object, &shape, request->ring, error);
+    result = work_queue_open(&srq->queue, &srq->object, &shape, RING_PLACE(request->ring), error);
     if (result == 0)
         result = object_charge(&srq->object, RESOURCE_MAPPINGS, context->device->mappings_per_queue,
                                error);
@@ -86,8 +86,6 @@ int serve_create_srq(struct call *call, const Verbsd__CreateSrq *request)
 
     if (result < 0)
         return result;
-    if (!pd->object.context->ops->create_srq)
-        return context_lacks(pd->object.context, "SRQs", &call->error);
     if (!request->attr || !request->attr->max_wr)
         return refuse(&call->error, EINVAL, "an SRQ's max_wr must be at least 1");
     result = object_new(&srq_class, &pd->object, &srq, &call->error);

@@ -37,7 +37,7 @@ static void copy_sges(struct ring_sge *sges, Verbsd__Sge *const *list, size_t co
 
 static void fill_target(const struct qp *qp, const Verbsd__SendWr *wr, struct ring_send *entry)
 {
-    bool invalidates = wr->opcode == IBV_WR_LOCAL_INV || wr->opcode == IBV_WR_SEND_WITH_INV;
+    bool invalidates = work_is(wr->opcode, WORK_INVALIDATES);
 
     entry->immediate = invalidates ? wr->invalidate_rkey : htobe32(wr->imm_data);
     entry->remote_srqn = wr->remote_srqn;
@@ -194,7 +194,8 @@ int serve_poll_cq(struct call *call, const Verbsd__PollCq *request)
 
 int serve_attach_wake_page(struct call *call, const Verbsd__Extent *request)
 {
-    return lane_attach(call->client->lane, request, &call->descriptor, &call->error);
+    return lane_attach(call->client->lane, &(struct ring_place){request->buffer, request->offset},
+                       &call->descriptor, &call->error);
 }
 
 int serve_kick_queue(struct call *call, const Verbsd__Target *request)

@@ -65,8 +65,6 @@ int serve_open_xrcd(struct call *call, const Verbsd__OpenXrcd *request)
 
     if (result < 0)
         return result;
-    if (!context->ops->open_xrcd)
-        return context_lacks(context, "XRC", &call->error);
     if (!call->descriptor && !request->create)
         return refuse(&call->error, EINVAL, "a private XRCD needs O_CREAT");
     result = object_new(&xrcd_class, &context->object, &xrcd, &call->error);

@@ -125,7 +125,7 @@ static void close_context(struct device_context *base)
     free(context);
 }
 
-static int open_context(struct device *base, uint64_t owner, const struct device_host *host,
+static int open_context(struct device *base, struct share *owner, const struct device_host *host,
                         void *user, struct device_context **opened, struct error *error)
 {
     struct ibverbs_device *device = container_of(base, struct ibverbs_device, base);

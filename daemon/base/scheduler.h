@@ -1,0 +1,48 @@
+/*
+ * Shares the loop between all that moves data. Users take turns of equal size. In its turn a user's
+ * rings are polled, and then its QPs that have work run, one after another. Whatever waits is in no
+ * list and costs no time.
+ */
+#pragma once
+
+#include "util/list.h"
+
+/* Work is measured in bytes copied. A turn is one long slice, or about 170 small requests. */
+#define SCHEDULER_TURN_COST (UINT64_C(256) * 1024)
+#define SCHEDULER_STEP_COST 512
+
+/* One user's or tenant's. */
+struct share {
+    struct list polled, ready;
+    struct list link;
+};
+
+/* Polled once a round from polled_start() until it is unlinked, which it may do itself. */
+struct polled {
+    struct list link;
+    struct share *share;
+    bool (*poll)(struct polled *polled); /* true if it found work */
+};
+
+/* Runs from runnable_wake() until it says that it has no more to do, or is unlinked. */
+struct runnable {
+    struct list link;
+    struct share *share;
+    bool (*step)(struct runnable *runnable, uint64_t *cost); /* true if it can take another */
+};
+
+/* When the current round began, by CLOCK_MONOTONIC. Whoever runs rounds sets it. */
+extern uint64_t round_ns;
+
+void share_init(struct share *share);
+/* For one with nothing in it. */
+void share_deinit(struct share *share);
+
+/* Both do nothing to one that is linked. */
+void polled_start(struct polled *polled);
+void runnable_wake(struct runnable *runnable);
+
+/* Takes some tens of microseconds at most. True if there was work. */
+bool scheduler_run_round(void);
+/* Whether the loop can sleep: nothing is polled, and nothing has work. */
+bool scheduler_is_empty(void);

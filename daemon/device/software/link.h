@@ -1,0 +1,189 @@
+/*
+ * QPs, and the link that joins a requester to its responder.
+ *
+ * The requester and the responder hold all the rules on keys, states and completions, and know
+ * nothing of each other. The requester hands the link each request in turn. The link hands the
+ * responder that request in segments, whole or as packets bring it, and does the retries.
+ */
+#pragma once
+
+#include "daemon/base/timer.h"
+#include "daemon/device/software/spans.h"
+#include "proto/work.h"
+
+#define SOFT_ENDLESS_RNR_RETRY 7
+
+/* A request in a send queue: the one copy that the daemon makes and checks. */
+struct soft_send {
+    struct soft_send *next;
+    uint16_t size;
+    uint8_t failure; /* the status that it is to fail with, or IBV_WC_SUCCESS */
+    uint32_t psn;    /* for a link that has packets */
+    union {
+        const char *reason; /* for `failure` */
+        const struct ibv_ah_attr *route;
+        struct {
+            uint32_t window_key, region_key; /* since the objects may go before its turn */
+        };
+    };
+    struct device_send_wr wr; /* followed by what it and the union point to */
+};
+
+struct soft_receive {
+    uint64_t wr_id;
+    uint32_t num_sge;
+    struct ibv_sge sg_list[];
+};
+
+struct soft_srq {
+    struct device_srq base;
+    struct device_pd *pd;
+    const struct soft_domain *domain; /* XRC only, like `cq` */
+    struct device_cq *cq;
+    struct ibv_srq_attr limits;
+    struct fifo receives;
+    struct list claimants; /* QPs that are filling one of its receives */
+    struct list waiters;   /* QPs that are woken when it gets receives */
+    struct runnable waking;
+};
+
+struct soft_qp {
+    struct soft_device *device;
+    uint32_t number;
+    enum ibv_qp_type type;
+    enum ibv_qp_state state;
+    bool established; /* IBV_EVENT_COMM_EST was raised */
+    bool starved;     /* a message found `receives` empty */
+    uint64_t epoch;   /* unique in the device, and new after each reset */
+    struct runnable runnable;
+    struct timer timer; /* the link's; it wakes the QP */
+
+    /* An XRC target has none of these, but `domain`. It runs in the turns of its first holder. */
+    struct share *owner;
+    struct device_pd *pd;
+    struct device_cq *send_cq, *recv_cq;
+    struct soft_srq *srq;
+    const struct soft_domain *domain;
+
+    struct fifo sends;
+    struct soft_send *last_send;
+    struct soft_send *next_send;   /* the first that the link has not sent whole, or NULL */
+    uint32_t sends_in_flight;      /* those before it */
+    uint32_t sends_to_flush;       /* those left from SQE, which a return to RTS does not revive */
+    uint32_t sends_to_drain;       /* those posted before SQD */
+    struct soft_transfer transfer; /* of `next_send` */
+    struct list waiter_link;
+
+    /* With an SRQ: at most the one receive that a long message is filling, from `claimed_from`. */
+    struct fifo receives;
+    struct soft_srq *claimed_from;
+    struct list claimant_link;
+
+    struct ibv_qp_attr attr;
+    struct list holds;
+    struct list attachments;
+};
+
+/* What the daemon has of a QP. Only an XRC target can have several. */
+struct soft_hold {
+    struct device_qp base;
+    struct soft_qp *qp;
+    struct list link;
+};
+
+enum soft_outcome {
+    SOFT_DONE,
+    SOFT_SENT,        /* the link will end it with soft_acknowledge() or soft_fail_send() */
+    SOFT_PARTLY_DONE, /* call again */
+    SOFT_WAITING,     /* call again once the QP is woken */
+    SOFT_NOT_READY,   /* the responder has no receive */
+    SOFT_FAILED,
+};
+
+/* What a requester and a responder tell of a step. */
+struct soft_result {
+    uint64_t cost;
+    enum ibv_wc_status status; /* for the requester; with SOFT_FAILED, like `fault` */
+    struct soft_fault fault;
+};
+
+/* Fills in the status and a public reason, and evaluates to SOFT_FAILED. */
+#define soft_fail(result, wc_status, ...)                                                          \
+    ((result)->status = (wc_status), (void)soft_fault_public(&(result)->fault, __VA_ARGS__),       \
+     SOFT_FAILED)
+
+/* A request whose keys have just been checked. It is good for one step. */
+struct soft_request {
+    struct soft_qp *qp;
+    struct soft_send *send;
+    uint64_t length;
+    bool has_memory; /* false for a read with a bad lkey, which the responder gets regardless */
+    struct soft_spans memory;
+    struct soft_result result;
+};
+
+/* Part or all of a request, as it reaches a responder. */
+struct soft_segment {
+    const struct device_send_wr *header; /* its SGEs and wr_id mean nothing here */
+    uint32_t source_qp;
+    uint8_t sl;
+    const struct ibv_grh *grh; /* of a datagram that has one */
+    uint64_t offset, length;   /* of `data` in the message; of the message, as far as is known */
+    bool is_last;
+    /* The bytes that it brings, or where those of a read go. NULL has a read only checked. */
+    const struct soft_spans *data;
+    struct soft_transfer *transfer; /* how far `data` has been copied */
+
+    struct soft_result *result;
+    struct soft_srq *empty_srq; /* with SOFT_NOT_READY: NULL for the QP's own queue */
+    bool failed_in_data;        /* with SOFT_FAILED: the fault is not the responder's */
+};
+
+struct soft_link {
+    size_t qp_size; /* of a struct that begins with the struct soft_qp */
+    /* Takes `next_send` a step further. SOFT_DONE is only for a QP with none in flight. */
+    enum soft_outcome (*transmit)(struct soft_request *request);
+    /* Optional. A step of the link's own work, such as answering. True if it can take another. */
+    bool (*step)(struct soft_qp *qp, uint64_t *cost);
+    /* Before the QP enters `state`, with the attributes that it will have there. */
+    void (*enter_state)(struct soft_qp *qp, enum ibv_qp_state state);
+    /* Optional. A receive was posted to a QP that had been found without one. */
+    void (*receive_posted)(struct soft_qp *qp);
+    void (*release)(struct soft_device *device);
+};
+
+static inline struct soft_qp *soft_qp_of(const struct device_qp *qp)
+{
+    return container_of(qp, struct soft_hold, base)->qp;
+}
+
+static inline struct soft_qp *soft_find_qp(const struct soft_device *device, uint32_t number)
+{
+    return numbers_find(&device->qps, number);
+}
+
+static inline bool soft_qp_is_reliable(const struct soft_qp *qp)
+{
+    return work_transport(qp->type) == WORK_ON_RC;
+}
+
+static inline bool soft_qp_can_receive(const struct soft_qp *qp)
+{
+    return qp->state >= IBV_QPS_RTR && qp->state <= IBV_QPS_SQE;
+}
+
+/* How long one try waits for an answer; 0 for ever. */
+static inline uint64_t soft_timeout_ns(const struct soft_qp *qp)
+{
+    return qp->attr.timeout ? UINT64_C(4096) << qp->attr.timeout : 0;
+}
+
+/* Codes 1 to 31 stand for 1, 2, 3, 4, 6, 8, 12, ... times 10 us; 0 continues the series as 32. */
+static inline uint64_t soft_rnr_delay_ns(unsigned code)
+{
+    if (code == 1)
+        return 10 * NS_PER_US;
+    if (code == 0)
+        code = 32;
+    return 10 * NS_PER_US * (2 + code % 2) << (code / 2 - 1);
+}

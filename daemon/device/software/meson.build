@@ -1,0 +1,28 @@
+soft_device_lib = static_library(
+  'software',
+  files(
+    'cm_ports.c',
+    'context.c',
+    'cq.c',
+    'device.c',
+    'fifo.c',
+    'keys.c',
+    'links/memory.c',
+    'links/memory_cm.c',
+    'memory.c',
+    'modify.c',
+    'multicast.c',
+    'numbers.c',
+    'port.c',
+    'qp.c',
+    'receive.c',
+    'requester.c',
+    'responder.c',
+    'spans.c',
+    'state.c',
+    'xrcd.c',
+  ),
+  device_cm_source,
+  dependencies: [memory, proto],
+)
+soft_device = declare_dependency(link_with: soft_device_lib, dependencies: [memory, proto])
