@@ -18,7 +18,7 @@ static struct control {
     _Atomic int32_t countdown; /* the call that finds it 0 fails */
     _Atomic uint32_t persists; /* and so does each one after it */
     _Atomic uint32_t strikes;
-    _Atomic uint32_t blocks, holding, held;
+    _Atomic uint32_t holding, held;
     char first_struck[SITE_SIZE], site_to_hold[SITE_SIZE];
 } * control;
 
@@ -57,9 +57,4 @@ void fault_pause(const char *site)
     while (control->holding)
         usleep(PAUSE_STEP_US);
     control->held--;
-}
-
-bool fault_device_blocks(void)
-{
-    return control->blocks;
 }

@@ -1,6 +1,6 @@
 /*
  * verbsd-faulty is the daemon's own code, linked with hooks around what it calls. A test steers
- * them through the file named by $VERBSD_FAULTS, which both map; control.py is the other side.
+ * them through the file named by $VERBSD_FAULTS, which both map; faulty.py is the other side.
  */
 #pragma once
 
@@ -19,8 +19,6 @@ enum fault_class {
 bool fault_strikes(enum fault_class class, const char *site);
 /* On a worker, stays here for as long as the test holds `site`. */
 void fault_pause(const char *site);
-/* Whether soft0 is to pass for a device whose slow calls block. */
-bool fault_device_blocks(void);
 
 /* Declares real_NAME and hook_NAME for a symbol that the linker's --wrap names. */
 #define DECLARE_HOOK(name)                                                                         \

@@ -1,4 +1,4 @@
-/* soft0 and its connection manager, behind tables in which any call can fail or be held. */
+/* soft0, its connection manager and the card, behind tables whose calls can fail or be held. */
 #include "daemon/device/cm.h"
 #include "daemon/device/device.h"
 #include "tests/faults/control.h"
@@ -9,7 +9,7 @@
 /* Each call that can fail with a reason, and its parameters before `error`. */
 /* clang-format off */
 #define DEVICE_CALLS(X) \
-    X(open_context, (a, b, c, d, e, error), struct device *a, uint64_t b, \
+    X(open_context, (a, b, c, d, e, error), struct device *a, struct share *b, \
       const struct device_host *c, void *d, struct device_context **e) \
     X(query_device, (a, b, error), struct device_context *a, struct ibv_device_attr_ex *b) \
     X(query_port, (a, b, c, error), struct device_context *a, uint8_t b, struct ibv_port_attr *c) \
@@ -48,6 +48,7 @@
     X(destroy_qp, (a, error), struct device_qp *a) \
     X(attach_mcast, (a, b, c, error), struct device_qp *a, const union ibv_gid *b, uint16_t c) \
     X(detach_mcast, (a, b, c, error), struct device_qp *a, const union ibv_gid *b, uint16_t c) \
+    X(reserve_send, (a, b, c, error), struct device_qp *a, size_t b, struct device_send_wr **c) \
     X(post_send, (a, b, error), struct device_qp *a, const struct device_send_wr *b) \
     X(post_recv, (a, b, error), struct device_qp *a, const struct device_recv_wr *b) \
     X(post_srq_recv, (a, b, error), struct device_srq *a, const struct device_recv_wr *b)
@@ -68,19 +69,12 @@
 /* clang-format on */
 
 DECLARE_HOOK(soft_device_new);
-DECLARE_HOOK(soft_cm_ops);
+DECLARE_HOOK(ibverbs_scan);
 
-static const struct device_ops *soft;
-/* soft0 is made for one thread. A refill enters it again. */
-static pthread_mutex_t soft_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-
-static int unlock_with(int result)
-{
-    pthread_mutex_unlock(&soft_lock);
-    return result;
-}
-
-#define LOCKED(call) (pthread_mutex_lock(&soft_lock), unlock_with(call))
+/* A test offers one device: soft0, or else the card, which takes its place here once it is found.
+ */
+static const struct device_ops *real_ops;
+static const struct cm_ops *real_cm;
 
 static int refuse_on_purpose(const char *site, struct error *error)
 {
@@ -93,11 +87,11 @@ static int refuse_on_purpose(const char *site, struct error *error)
         fault_pause(#name);                                                                        \
         if (fault_strikes(FAULT_DEVICE, #name))                                                    \
             return refuse_on_purpose(#name, error);                                                \
-        return LOCKED((table)->name arguments);                                                    \
+        return (table)->name arguments;                                                            \
     }
-#define FAULTY_DEVICE_CALL(...) FAULTY(soft, __VA_ARGS__)
-#define FAULTY_CM_CALL(...) FAULTY(&real_soft_cm_ops, __VA_ARGS__)
-#define SLOT(name, ...) .name = faulty_##name,
+#define FAULTY_DEVICE_CALL(...) FAULTY(real_ops, __VA_ARGS__)
+#define FAULTY_CM_CALL(...) FAULTY(real_cm, __VA_ARGS__)
+#define HOOK_SLOT(name, ...) ops->name = ops->name ? faulty_##name : NULL;
 
 DEVICE_CALLS(FAULTY_DEVICE_CALL)
 CM_CALLS(FAULTY_CM_CALL)
@@ -116,84 +110,89 @@ static int register_and_pin(struct device_pd *pd, const struct device_mr_attr *a
 static void close_context(struct device_context *context)
 {
     fault_pause("close_context");
-    LOCKED((soft->close_context(context), 0));
+    real_ops->close_context(context);
 }
 
-static enum device_progress progress(struct device *device, uint64_t now_ns, uint64_t *deadline_ns)
-{
-    return LOCKED(soft->progress(device, now_ns, deadline_ns));
-}
-
-static void ring_send(struct device_qp *qp)
-{
-    LOCKED((soft->ring_send(qp), 0));
-}
-
-static int post_failure(struct device_qp *qp, uint64_t wr_id, enum ibv_wc_status status,
-                        const char *reason)
+static int faulty_post_failure(struct device_qp *qp, uint64_t wr_id, enum ibv_wc_status status,
+                               const char *reason)
 {
     if (fault_strikes(FAULT_DEVICE, "post_failure"))
         return -EIO;
-    return LOCKED(soft->post_failure(qp, wr_id, status, reason));
+    return real_ops->post_failure(qp, wr_id, status, reason);
 }
 
-static int poll_cq(struct device_cq *cq, unsigned count, struct device_wc *completions)
+static int faulty_poll_cq(struct device_cq *cq, unsigned count, struct device_wc *completions)
 {
     if (fault_strikes(FAULT_POLLING, "poll_cq"))
         return -EIO;
-    return LOCKED(soft->poll_cq(cq, count, completions));
+    return real_ops->poll_cq(cq, count, completions);
 }
 
-static int req_notify_cq(struct device_cq *cq, bool solicited_only)
+static int faulty_req_notify_cq(struct device_cq *cq, bool solicited_only)
 {
     if (fault_strikes(FAULT_POLLING, "req_notify_cq"))
         return -EIO;
-    return LOCKED(soft->req_notify_cq(cq, solicited_only));
+    return real_ops->req_notify_cq(cq, solicited_only);
 }
 
-struct device *hook_soft_device_new(void)
+static int faulty_open(const struct cm_socket *model, const void *realm, struct cm_socket **socket,
+                       struct error *error)
 {
-    static struct device_ops ops = {DEVICE_CALLS(SLOT)};
-    struct device *device = real_soft_device_new();
+    if (fault_strikes(FAULT_DEVICE, "open"))
+        return refuse_on_purpose("open", error);
+    return real_cm->open(model, realm, socket, error);
+}
+
+static void hook_ops(const struct device_ops *real, struct device_ops *ops)
+{
+    real_ops = real;
+    *ops = *real;
+    DEVICE_CALLS(HOOK_SLOT)
+    HOOK_SLOT(post_failure)
+    HOOK_SLOT(poll_cq)
+    HOOK_SLOT(req_notify_cq)
+    ops->reg_mr = register_and_pin;
+    ops->close_context = close_context;
+    /* A send that has its place in the queue can no longer be refused. */
+    if (real->reserve_send)
+        ops->post_send = real->post_send;
+}
+
+static void hook_cm(const struct cm_ops *real, struct cm_ops *ops)
+{
+    real_cm = real;
+    *ops = *real;
+    CM_CALLS(HOOK_SLOT)
+    HOOK_SLOT(open)
+}
+
+struct device *hook_soft_device_new(unsigned index)
+{
+    static struct device_ops ops;
+    static struct cm_ops cm;
+    struct device *device = real_soft_device_new(index);
 
     if (!device)
         return NULL;
-    soft = device->ops;
-    ops.release = soft->release;
-    ops.read_events = soft->read_events;
-    ops.reg_mr = register_and_pin;
-    ops.close_context = close_context;
-    ops.progress = progress;
-    ops.ring_send = ring_send;
-    ops.post_failure = post_failure;
-    ops.poll_cq = poll_cq;
-    ops.req_notify_cq = req_notify_cq;
+    hook_ops(device->ops, &ops);
+    hook_cm(device->cm, &cm);
     device->ops = &ops;
-    device->blocks = fault_device_blocks();
+    device->cm = &cm;
     return device;
 }
 
-static int open_socket(const struct cm_socket *model, const void *realm, struct cm_socket **socket,
-                       struct error *error)
+int hook_ibverbs_scan(struct device ***devices, struct error *error)
 {
-    int result = fault_strikes(FAULT_DEVICE, "open")
-                     ? refuse_on_purpose("open", error)
-                     : real_soft_cm_ops.open(model, realm, socket, error);
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct device_ops ops;
+    int count = real_ibverbs_scan(devices, error);
 
-    if (result == 0)
-        (*socket)->ops = &hook_soft_cm_ops;
-    return result;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < count; i++) {
+        if (!ops.release)
+            hook_ops((*devices)[i]->ops, &ops);
+        (*devices)[i]->ops = &ops;
+    }
+    pthread_mutex_unlock(&lock);
+    return count;
 }
-
-static void close_socket(struct cm_socket *socket)
-{
-    real_soft_cm_ops.close(socket);
-}
-
-static void get_route(const struct cm_socket *socket, struct cm_route *route)
-{
-    real_soft_cm_ops.get_route(socket, route);
-}
-
-const struct cm_ops hook_soft_cm_ops = {
-    .open = open_socket, .close = close_socket, .get_route = get_route, CM_CALLS(SLOT)};

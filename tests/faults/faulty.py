@@ -16,7 +16,7 @@ class Control(ctypes.Structure):
 
     _fields_ = [
         *((name, ctypes.c_int32) for name in ("fault_class", "countdown", "persists", "strikes",
-                                              "blocks", "holding", "held")),
+                                              "holding", "held")),
         ("first_struck", ctypes.c_char * 32),
         ("site_to_hold", ctypes.c_char * 32),
     ]
@@ -41,13 +41,12 @@ class Control(ctypes.Structure):
 
 
 class FaultyDaemon(Daemon):
-    """With `blocks`, soft0's slow calls run on workers, as those of a real device do."""
+    """Offers `device` alone: soft0, or the simulated card, whose slow calls run on workers."""
 
-    def __init__(self, blocks=False, log_level="warning", environment=None, device="soft0"):
+    def __init__(self, log_level="warning", environment=None, device="soft0"):
         self._control_file = tempfile.NamedTemporaryFile()
         self._control_file.truncate(mmap.PAGESIZE)
         self.control = Control.from_buffer(mmap.mmap(self._control_file.fileno(), mmap.PAGESIZE))
-        self.control.blocks = blocks
         super().__init__(executable=build_path("tests/faults/verbsd-faulty"),
                          soft="only" if device == "soft0" else "off",
                          environment={"VERBSD_FAULTS": self._control_file.name,

@@ -8,11 +8,11 @@ faulty_card = declare_dependency(
 hooked = [
   'calloc',
   'epoll_ctl',
+  'ibverbs_scan',
   'malloc',
   'mmap64',
   'realloc',
   'reallocarray',
-  'soft_cm_ops',
   'soft_device_new',
   'strdup',
   'tsearch',

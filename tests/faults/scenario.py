@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 
+from harness.card import CARD
 from harness.rpc import EventSocket
 from harness.verbs import (IOVA, PAGE, Access, Buffer, Endpoint, Opcode, QpMask, QpState, QpType,
                            WcStatus, memfd)
@@ -45,7 +46,7 @@ def failure_of(end):
         raise Disrupted("a receive was refused")
 
 
-def traffic(connect, device="soft0"):
+def traffic(connect, device):
     near, far = Endpoint(connect(), device), Endpoint(connect(), device)
     client = near.connection
     far.connection.watch(fd=EventSocket())
@@ -81,7 +82,7 @@ def traffic(connect, device="soft0"):
         near.buffer.handle]
 
 
-def rings_and_sharing(connect, device="soft0"):
+def rings_and_sharing(connect, device):
     client = connect()
     end = Endpoint(client, device)
     arena = Buffer(client)
@@ -112,9 +113,9 @@ def rings_and_sharing(connect, device="soft0"):
     client.open_device(name=device, fd=EventSocket())
 
 
-def by_address(connect):
+def by_address(connect, device):
     client = connect()
-    end = Endpoint(client)
+    end = Endpoint(client, device)
     address = ctypes.addressof(MEMORY)
     with closing(os.open("/proc/self/mem", os.O_RDWR)) as memory:
         client.share_address_space(fd=memory)
@@ -123,9 +124,7 @@ def by_address(connect):
     client.exchange_keys(first=old.handle, second=new.handle)
     client.destroy(handle=old.handle)
     sge = {"addr": IOVA + address % PAGE, "length": 8, "lkey": old.lkey}
-    end.to_init()
-    end.to_rtr(end.qp.number)
-    end.to_rts()
+    end.connect(end)
     for opcode in Opcode.RDMA_WRITE, Opcode.RDMA_READ, Opcode.RDMA_WRITE, Opcode.RDMA_READ:
         end.post_send(opcode, sge, remote_addr=sge["addr"] + 8, rkey=old.rkey)
         complete(end)
@@ -167,7 +166,7 @@ class CmEnd:
         return caller
 
 
-def connections(connect, device="soft0"):
+def connections(connect, device):
     server, user = CmEnd(connect()), CmEnd(connect())
     listener = server.new_id()
     server.client.cm_set_option(id=listener, option=0, value=8)
@@ -192,4 +191,6 @@ def connections(connect, device="soft0"):
     user.call()  # left unfetched
 
 
-SCENARIOS = [traffic, rings_and_sharing, by_address, connections]
+# A card cannot reach memory by address.
+SCENARIOS = {"soft0": [traffic, rings_and_sharing, by_address, connections],
+             CARD: [traffic, rings_and_sharing, connections]}

@@ -11,7 +11,7 @@ from faulty import ALLOCATION, CARD_CALL, CARD_RELEASE, FaultyDaemon
 from harness.build import ROOT
 from harness.card import CARD
 from harness.rpc import Connection, EventSocket, Refused
-from scenario import Disrupted, connections, rings_and_sharing, traffic
+from scenario import SCENARIOS, Disrupted
 
 
 class Retrying(Connection):
@@ -39,7 +39,7 @@ class Retrying(Connection):
 
 def sweep(daemon, fault_class, persists):
     control, struck = daemon.control, set()
-    for scenario in traffic, rings_and_sharing, connections:
+    for scenario in SCENARIOS[CARD]:
         for after in itertools.count():
             print(f"{scenario.__name__}: call {after}")
             with control.failing(fault_class, after, persists):

@@ -11,6 +11,7 @@ import pytest
 
 from faulty import FaultyDaemon
 from harness import wait_until
+from harness.card import CARD
 from harness.clients import await_log
 from harness.process import DEADLINE
 from harness.rpc import Connection
@@ -35,7 +36,7 @@ def fork_client(daemon, scenario, last_request=None):
             return super().receive()
 
     try:
-        scenario(lambda: Doomed(daemon.socket))
+        scenario(lambda: Doomed(daemon.socket), daemon.device)
         status = 0
     finally:
         os._exit(status)
@@ -55,17 +56,20 @@ def stuck_client(daemon):
 
 @pytest.fixture(scope="module")
 def blocking():
-    with FaultyDaemon(blocks=True) as daemon:
+    with FaultyDaemon(device=CARD) as daemon:
         yield daemon
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_client_killed_at_each_request(blocking, scenario):
-    for step in itertools.count():
-        status = os.waitstatus_to_exitcode(os.waitpid(fork_client(blocking, scenario, step), 0)[1])
-        blocking.await_baseline()
-        if status != -signal.SIGKILL:
-            break
+@pytest.mark.parametrize("device, scenario", [(device, scenario) for device in SCENARIOS
+                                              for scenario in SCENARIOS[device]])
+def test_client_killed_at_each_request(device, scenario):
+    with FaultyDaemon(device=device) as daemon:
+        for step in itertools.count():
+            pid = fork_client(daemon, scenario, step)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            daemon.await_baseline()
+            if status != -signal.SIGKILL:
+                break
     assert status == 0 and step > 20
 
 
@@ -88,9 +92,9 @@ def destroyed_kinds(daemon, client):
 
 
 def test_sigterm_during_a_slow_registration():
-    with FaultyDaemon(blocks=True, log_level="debug") as daemon:
+    with FaultyDaemon(device=CARD, log_level="debug") as daemon:
         with Connection(daemon.socket) as client:
-            end = Endpoint(client)
+            end = Endpoint(client, CARD)
             request = {"pd": end.pd, "extents": [end.buffer.extent()]}
             with daemon.control.holding_up("reg_mr"):
                 client.send("reg_mr", **request)
@@ -106,7 +110,7 @@ def test_sigterm_during_a_slow_registration():
 
 @pytest.mark.parametrize("call", ["open_context", "dereg_mr", "close_context"])
 def test_sigterm_during_another_slow_call(call):
-    with FaultyDaemon(blocks=True) as daemon:
+    with FaultyDaemon(device=CARD) as daemon:
         with daemon.control.holding_up(call), stuck_client(daemon):
             daemon.process.terminate()
             assert daemon.observer.replies_until_closed()[0].error == errno.ESHUTDOWN

@@ -11,6 +11,7 @@ import pytest
 from faulty import ALLOCATION, DEVICE, POLLING, FaultyDaemon
 from harness import build_path, run
 from harness.build import ROOT
+from harness.card import CARD
 from harness.clients import tenant_section
 from harness.process import DEADLINE
 from harness.rpc import Connection, EventSocket, Refused
@@ -43,7 +44,7 @@ class Retrying(Connection):
 def play(daemon, scenario):
     with contextlib.ExitStack() as stack:
         try:
-            scenario(lambda: stack.enter_context(Retrying(daemon)))
+            scenario(lambda: stack.enter_context(Retrying(daemon)), daemon.device)
         except Disrupted as disruption:
             assert daemon.control.strikes and " " in str(disruption)
             assert str(disruption) != "no event came"
@@ -55,7 +56,7 @@ def play(daemon, scenario):
 def sweep(daemon, fault_class, persists):
     """Gives the functions that were made to fail. Faults last through the cleanup too."""
     control, struck = daemon.control, set()
-    for scenario in SCENARIOS:
+    for scenario in SCENARIOS[daemon.device]:
         for after in itertools.count():
             print(f"{scenario.__name__}: call {after}")
             with control.failing(fault_class, after, persists):
@@ -81,22 +82,29 @@ def test_each_allocation_fails(persists):
                       "uv_poll_init"}
 
 
-@pytest.mark.parametrize("persists, blocks", [(False, True), (True, False)],
-                         ids=["once_on_workers", "from_then_on"])
-def test_each_device_call_fails(persists, blocks):
-    with FaultyDaemon(blocks, log_level="debug") as daemon:
+@pytest.mark.parametrize("persists", [False, True], ids=["once", "from_then_on"])
+def test_each_call_of_soft0_fails(persists):
+    with FaultyDaemon(log_level="debug") as daemon:
         struck = sweep(daemon, DEVICE, persists)
     offered = fallible_calls("device.h", "device_ops") | fallible_calls("cm.h", "cm_ops")
-    # soft0 has no event descriptor to read, and the other two are below.
-    assert offered - struck == {"read_events", "poll_cq", "req_notify_cq"}
+    # soft0 lacks the first three, and refuses a send in reserve_send.
+    assert offered - struck == {"read_events", "poll_cq", "req_notify_cq", "post_send"}
+
+
+def test_each_call_of_a_device_that_blocks_fails():
+    with FaultyDaemon(device=CARD, log_level="debug") as daemon:
+        struck = sweep(daemon, DEVICE, persists=False)
+    # The card lacks the first two, read_events has no hook, and the other two are below.
+    assert fallible_calls("device.h", "device_ops") - struck == {
+        "exchange_keys", "reserve_send", "read_events", "poll_cq", "req_notify_cq"}
 
 
 def test_failures_to_poll_or_arm_lose_no_completion():
     struck = set()
-    with FaultyDaemon() as daemon:
+    with FaultyDaemon(device=CARD) as daemon:
         for after in range(16):
             with daemon.control.failing(POLLING, after), contextlib.ExitStack() as stack:
-                traffic(lambda: stack.enter_context(Connection(daemon.socket)))
+                traffic(lambda: stack.enter_context(Connection(daemon.socket)), CARD)
             daemon.await_baseline()
             struck.add(daemon.control.first_struck)
     assert struck == {b"poll_cq", b"req_notify_cq"}

@@ -1,5 +1,6 @@
 #include "tests/fuzz/scene.h"
 
+#include "tests/harness/connect.h"
 #include "util/macros.h"
 
 #include <rdma/rdma_cma.h>
@@ -64,24 +65,8 @@ bool scene_furnish(struct peer *peer, uint8_t flags)
 static bool walk(struct peer *peer, uint64_t qp, enum ibv_qp_type type, bool is_patient,
                  uint32_t remote_qp)
 {
-    enum {
-        PLACE = IBV_QP_PKEY_INDEX | IBV_QP_PORT,
-        OPEN = PLACE | IBV_QP_ACCESS_FLAGS,
-        PATH = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
-        RESPOND = PATH | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        REQUEST = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                  IBV_QP_MAX_QP_RD_ATOMIC,
-    };
-    static const unsigned masks[][IBV_QPS_RTS + 1] = {
-        [IBV_QPT_RC] = {0, OPEN, RESPOND, REQUEST},
-        [IBV_QPT_UC] = {0, OPEN, PATH, IBV_QP_SQ_PSN},
-        [IBV_QPT_UD] = {0, PLACE | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN},
-        [IBV_QPT_XRC_SEND] = {0, OPEN, PATH, REQUEST},
-        [IBV_QPT_XRC_RECV] = {0, OPEN, RESPOND, IBV_QP_TIMEOUT | IBV_QP_SQ_PSN},
-    };
-
     for (enum ibv_qp_state state = IBV_QPS_RESET; state <= IBV_QPS_RTS; state++)
-        if (!ask(peer, "modify_qp", {"qp", qp}, {"attr_mask", IBV_QP_STATE | masks[type][state]},
+        if (!ask(peer, "modify_qp", {"qp", qp}, {"attr_mask", required_mask(type, state)},
                  {"qp_state", state}, {"dest_qp_num", remote_qp}, {"alt_ah_attr", 0}, {"cap", 0},
                  {"timeout", is_patient ? 0 : 4}, {"retry_cnt", 1}, {"min_rnr_timer", 1},
                  {"rnr_retry", is_patient ? 7 : 1}))
