@@ -1,5 +1,8 @@
 #include "tests/unit/soft/rig.h"
 
+#include "daemon/base/timer.h"
+#include "tests/harness/connect.h"
+
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,17 +10,33 @@
 
 #define MAX_ENDS 64
 
+struct device *device;
 const struct device_ops *ops;
+struct share owners[2];
 struct error error;
 uint64_t now_ns, deadline_ns;
 
-static struct device *device;
 static struct end ends[MAX_ENDS];
 static unsigned end_count;
 
-static void on_cq_event(void *user)
+unsigned unpolled(const struct end *end)
 {
-    ((struct end *)user)->cq_events++;
+    return end->completions.tail - end->completions.head;
+}
+
+static bool on_completion(void *user, const struct device_wc *completion)
+{
+    struct completions *cq = &((struct end *)user)->completions;
+
+    cq->overrun |= unpolled(user) == cq->room;
+    if (cq->overrun)
+        return false;
+    if (!cq->entries)
+        cq->entries = calloc(CQ_DEPTH, sizeof(*completion));
+    assert_in_range(cq->tail, 0, CQ_DEPTH - 1);
+    cq->entries[cq->tail] = *completion;
+    cq->entries[cq->tail++].reason = completion->reason ? strdup(completion->reason) : NULL;
+    return true;
 }
 
 static void on_async_event(void *user, const struct device_event *event)
@@ -45,16 +64,21 @@ static void on_qp_failed(void *user, enum ibv_qp_state state, const char *reason
     snprintf(end->failure_reason, sizeof(end->failure_reason), "%s", reason);
 }
 
-static const struct device_host host = {on_cq_event, on_async_event, on_refill, on_refill,
-                                        on_qp_failed};
+static const struct device_host host = {.complete = on_completion,
+                                        .async_event = on_async_event,
+                                        .refill_qp = on_refill,
+                                        .refill_srq = on_refill,
+                                        .qp_failed = on_qp_failed};
 
 int rig_setup(void **state)
 {
-    device = soft_device_new();
+    device = soft_device_new(0);
     assert_non_null(device);
     ops = device->ops;
     end_count = 0;
-    /* Long past by the real clock, so each call to progress does its least: one slice. */
+    share_init(ALICE);
+    share_init(BOB);
+    /* Long past by the real clock, so each round does its least: one slice. */
     now_ns = 1;
     return 0;
 }
@@ -64,7 +88,9 @@ int rig_teardown(void **state)
     for (unsigned i = 0; i < end_count; i++)
         close_end(&ends[i]);
     ops->release(device);
-    memset(ends, 0, sizeof(ends));
+    assert_false(scheduler_run_round());
+    assert_true(scheduler_is_empty());
+    assert_int_equal(timers_next_deadline(), UINT64_MAX);
     return 0;
 }
 
@@ -74,13 +100,14 @@ void assert_says(const char *text, const char *words)
         fail_msg("expected \"%s\" in \"%s\"", words, text ? text : "(no reason)");
 }
 
-struct end *open_end(uint64_t owner)
+struct end *open_end(struct share *owner)
 {
     assert_in_range(end_count, 0, MAX_ENDS - 1);
 
     struct end *end = &ends[end_count++];
 
     end->buffer = calloc(1, BUFFER_SIZE);
+    end->completions.room = CQ_DEPTH;
     end->iova = 0x7f000000 + 0x1000000 * (uint64_t)(end_count - 1);
     end->attr = (struct ibv_qp_attr){
         .port_num = 1,
@@ -100,8 +127,8 @@ struct end *open_end(uint64_t owner)
 
     assert_ok(ops->open_context(device, owner, &host, end, &end->context, &error));
     assert_ok(ops->alloc_pd(end->context, &end->pd, &error));
-    assert_ok(ops->create_cq(end->context, &(struct device_cq_attr){.cqe = 2 * QUEUE_DEPTH}, end,
-                             &end->cq, &error));
+    assert_ok(ops->create_cq(end->context, &(struct device_cq_attr){.cqe = CQ_DEPTH}, end, &end->cq,
+                             &error));
     assert_ok(ops->reg_mr(end->pd, &region, &end->mr, &error));
     return end;
 }
@@ -110,6 +137,9 @@ void close_end(struct end *end)
 {
     if (end->context)
         ops->close_context(end->context);
+    for (unsigned i = 0; i < end->completions.tail; i++)
+        free((char *)end->completions.entries[i].reason);
+    free(end->completions.entries);
     free(end->buffer);
     *end = (struct end){0};
 }
@@ -144,7 +174,7 @@ void join_domain(struct end *end, ino_t inode)
     assert_ok(ops->open_xrcd(end->context, &attr, &end->xrcd, &error));
 }
 
-struct end *new_end(uint64_t owner, enum ibv_qp_type type)
+struct end *new_end(struct share *owner, enum ibv_qp_type type)
 {
     struct end *end = open_end(owner);
 
@@ -152,28 +182,15 @@ struct end *new_end(uint64_t owner, enum ibv_qp_type type)
     return end;
 }
 
-static unsigned mask_for(enum ibv_qp_type type, enum ibv_qp_state state)
+static int modify(void *qp, struct ibv_qp_attr *attr, unsigned mask)
 {
-    bool datagram = type == IBV_QPT_UD, reliable = !datagram && type != IBV_QPT_UC;
-
-    if (state == IBV_QPS_INIT)
-        return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
-    if (state == IBV_QPS_RTR)
-        return (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-               (reliable ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
-    return IBV_QP_SQ_PSN | (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                                           IBV_QP_MAX_QP_RD_ATOMIC
-                                     : 0);
+    return ops->modify_qp(qp, attr, mask, &error);
 }
 
 void bring_up(struct end *end, const struct end *peer, enum ibv_qp_state state)
 {
     end->attr.dest_qp_num = peer ? peer->qp->qp_num : 0;
-    for (unsigned next = state_of(end) + 1; next <= state; next++) {
-        end->attr.qp_state = next;
-        assert_ok(
-            ops->modify_qp(end->qp, &end->attr, IBV_QP_STATE | mask_for(end->type, next), &error));
-    }
+    assert_ok(take_qp_steps(modify, end->qp, end->type, end->attr, state_of(end) + 1, state));
 }
 
 void connect_ends(struct end *a, struct end *b)
@@ -210,9 +227,13 @@ struct request make_request(const struct end *end, const struct end *peer,
 
 void post(struct end *end, struct request request)
 {
-    if (!request.wr.sg_list)
-        request.wr.sg_list = &request.sge;
-    assert_ok(ops->post_send(end->qp, &request.wr, &error));
+    size_t size = request.wr.num_sge * sizeof(struct ibv_sge);
+    struct device_send_wr *wr;
+
+    assert_ok(ops->reserve_send(end->qp, size, &wr, &error));
+    *wr = request.wr;
+    wr->sg_list = memcpy(wr + 1, request.wr.sg_list ?: &request.sge, size);
+    assert_ok(ops->post_send(end->qp, wr, &error));
     ops->ring_send(end->qp);
 }
 
@@ -231,14 +252,18 @@ void post_receive(struct end *end, uint64_t wr_id, uint64_t offset, uint32_t len
                        : ops->post_recv(end->qp, &wr, &error));
 }
 
-enum device_progress step(void)
+bool step(void)
 {
-    return ops->progress(device, now_ns, &deadline_ns);
+    round_ns = now_ns;
+    timers_expire(now_ns);
+    scheduler_run_round();
+    deadline_ns = timers_next_deadline();
+    return !scheduler_is_empty();
 }
 
 void settle(void)
 {
-    for (unsigned steps = 0; step() == DEVICE_BUSY; steps++)
+    for (unsigned steps = 0; step(); steps++)
         assert_in_range(steps, 0, 100000);
 }
 
@@ -247,7 +272,8 @@ struct device_wc expect(struct end *end, enum ibv_wc_status status)
     struct device_wc completion;
 
     settle();
-    assert_int_equal(ops->poll_cq(end->cq, 1, &completion), 1);
+    assert_int_not_equal(unpolled(end), 0);
+    completion = end->completions.entries[end->completions.head++];
     if (completion.wc.status != status)
         fail_msg("expected status %d, got %d: %s", status, completion.wc.status,
                  completion.reason ? completion.reason : "(no reason)");
@@ -258,10 +284,8 @@ struct device_wc expect(struct end *end, enum ibv_wc_status status)
 
 void expect_nothing(struct end *end)
 {
-    struct device_wc completion;
-
     settle();
-    assert_int_equal(ops->poll_cq(end->cq, 1, &completion), 0);
+    assert_int_equal(unpolled(end), 0);
 }
 
 void fill(unsigned char *bytes, size_t length, unsigned seed)

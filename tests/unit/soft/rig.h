@@ -13,8 +13,8 @@
 #define KIB UINT64_C(1024)
 #define MIB (KIB * KIB)
 
-#define ALICE 1
-#define BOB 2
+#define ALICE (&owners[0])
+#define BOB (&owners[1])
 
 #define QKEY 0x11111111
 #define QUEUE_DEPTH 4096
@@ -22,11 +22,22 @@
 #define REMOTE_RIGHTS (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
 #define ALL_RIGHTS (REMOTE_RIGHTS | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
 
+#define CQ_DEPTH (2 * QUEUE_DEPTH)
+
+/* Stands for the daemon's ring. It never wraps, so a reason lasts as long as its end. */
+struct completions {
+    struct device_wc *entries;
+    unsigned head, tail;
+    unsigned room; /* it overruns when more than this many are unpolled */
+    bool overrun;
+};
+
 /* A context with one of everything. It is the user pointer of all its objects. */
 struct end {
     struct device_context *context;
     struct device_pd *pd;
     struct device_cq *cq;
+    struct completions completions;
     struct device_srq *srq;
     struct device_xrcd *xrcd;
     struct device_mr *mr;
@@ -38,11 +49,13 @@ struct end {
     struct ibv_qp_attr attr;   /* what bring_up() will set */
     unsigned receives_in_ring; /* each refill posts one of them */
 
-    unsigned events[IBV_EVENT_WQ_FATAL + 1], cq_events;
+    unsigned events[IBV_EVENT_WQ_FATAL + 1];
     char event_reason[ERROR_TEXT_SIZE], failure_reason[ERROR_TEXT_SIZE];
 };
 
+extern struct device *device; /* where open_end() opens */
 extern const struct device_ops *ops;
+extern struct share owners[2];
 extern struct error error;
 extern uint64_t now_ns, deadline_ns;
 
@@ -57,13 +70,13 @@ int rig_teardown(void **state);
 void assert_says(const char *text, const char *words);
 
 /* An end with no QP yet. */
-struct end *open_end(uint64_t owner);
+struct end *open_end(struct share *owner);
 void close_end(struct end *end);
 /* Uses the end's SRQ and XRC domain, if it has them. */
 void add_qp(struct end *end, enum ibv_qp_type type);
 void add_srq(struct end *end);
 void join_domain(struct end *end, ino_t inode);
-struct end *new_end(uint64_t owner, enum ibv_qp_type type);
+struct end *new_end(struct share *owner, enum ibv_qp_type type);
 
 /* Takes the QP from its present state up to `state`. UD needs no peer. */
 void bring_up(struct end *end, const struct end *peer, enum ibv_qp_state state);
@@ -83,8 +96,10 @@ void post_simple(struct end *end, const struct end *peer, enum ibv_wr_opcode opc
                  uint32_t length);
 void post_receive(struct end *end, uint64_t wr_id, uint64_t offset, uint32_t length);
 
-enum device_progress step(void);
+/* Runs one round. True if work is left. */
+bool step(void);
 void settle(void);
+unsigned unpolled(const struct end *end);
 /* Both settle first. */
 struct device_wc expect(struct end *end, enum ibv_wc_status status);
 void expect_nothing(struct end *end);

@@ -1,5 +1,6 @@
 /* States, events and lifetimes of QPs and what they use. */
-#include "daemon/device/soft/numbers.h"
+#include "daemon/device/software/numbers.h"
+#include "tests/harness/connect.h"
 #include "tests/unit/soft/rig.h"
 
 #include <fcntl.h>
@@ -20,8 +21,7 @@ static struct request make_datagram(struct end *end, struct ibv_ah_attr route, u
 static void a_refused_modify_names_its_cause_and_changes_nothing(void **state)
 {
     struct end *a = new_end(ALICE, IBV_QPT_RC);
-    unsigned mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                    IBV_QP_MAX_DEST_RD_ATOMIC;
+    unsigned mask = required_mask(IBV_QPT_RC, IBV_QPS_RTR) & ~IBV_QP_MIN_RNR_TIMER;
     struct ibv_qp_attr attr;
 
     assert_refused(move_to(a, IBV_QPS_RTS), EINVAL, "from RESET to RTS");
@@ -112,41 +112,35 @@ static void multicast_reaches_each_member_once(void **state)
     expect_nothing(b);
 }
 
-static void an_overrun_ruins_the_cq_and_its_qp(void **state)
+static void an_overrun_fails_the_qp(void **state)
 {
     struct end *a = new_end(ALICE, IBV_QPT_RC);
 
     bring_up(a, a, IBV_QPS_RTS);
-    assert_ok(ops->resize_cq(a->cq, 2, &error));
+    a->completions.room = 2;
     for (unsigned i = 0; i < 5; i++)
         post_simple(a, a, IBV_WR_RDMA_WRITE, 8);
     settle();
-    assert_int_equal(a->events[IBV_EVENT_CQ_ERR], 1);
     assert_int_equal(a->events[IBV_EVENT_QP_FATAL], 1);
     assert_int_equal(state_of(a), IBV_QPS_ERR);
-    assert_refused(ops->resize_cq(a->cq, 1, &error), EINVAL, "holds 2 completions");
     expect(a, IBV_WC_SUCCESS);
     expect(a, IBV_WC_SUCCESS);
     post_simple(a, a, IBV_WR_RDMA_WRITE, 8);
     expect_nothing(a);
 }
 
-static void solicited_arming_fires_once_and_only_when_asked(void **state)
+static void a_completion_says_whether_it_was_solicited(void **state)
 {
     struct end *a = new_end(ALICE, IBV_QPT_RC), *b = new_end(BOB, IBV_QPT_RC);
     struct request request = make_request(a, b, IBV_WR_SEND, 8);
 
     connect_ends(a, b);
-    b->receives_in_ring = 3;
-    assert_ok(ops->req_notify_cq(b->cq, true));
+    b->receives_in_ring = 2;
     post(a, request);
     assert_false(expect(b, IBV_WC_SUCCESS).solicited);
-    assert_int_equal(b->cq_events, 0);
     request.wr.flags |= IBV_SEND_SOLICITED;
     post(a, request);
-    post(a, request);
     assert_true(expect(b, IBV_WC_SUCCESS).solicited);
-    assert_int_equal(b->cq_events, 1);
 }
 
 static void the_srq_limit_counts_receives_still_in_the_ring(void **state)
@@ -213,7 +207,7 @@ static void closing_a_context_takes_its_pending_work_along(void **state)
     post_simple(a, b, IBV_WR_SEND, 8);
     close_end(a);
     post_receive(b, 1, 0, 8);
-    assert_int_equal(step(), DEVICE_IDLE);
+    assert_false(step());
     assert_int_equal(deadline_ns, UINT64_MAX);
 }
 
@@ -246,8 +240,8 @@ int main(void)
         RIG_TEST(sqe_flushes_sends_and_keeps_receiving),
         RIG_TEST(a_datagram_that_does_not_fit_leaves_its_receiver_up),
         RIG_TEST(multicast_reaches_each_member_once),
-        RIG_TEST(an_overrun_ruins_the_cq_and_its_qp),
-        RIG_TEST(solicited_arming_fires_once_and_only_when_asked),
+        RIG_TEST(an_overrun_fails_the_qp),
+        RIG_TEST(a_completion_says_whether_it_was_solicited),
         RIG_TEST(the_srq_limit_counts_receives_still_in_the_ring),
         RIG_TEST(a_domain_and_its_target_last_until_the_last_holder),
         RIG_TEST(closing_a_context_takes_its_pending_work_along),

@@ -1,5 +1,5 @@
 /* Keys, windows, and who is told what about a refusal. */
-#include "daemon/device/soft/context.h"
+#include "daemon/device/software/context.h"
 #include "tests/unit/soft/rig.h"
 
 #include <stdio.h>
@@ -7,7 +7,7 @@
 
 static struct end *a, *b;
 
-static void connect_to_bob(uint64_t requester)
+static void connect_to_bob(struct share *requester)
 {
     b = new_end(BOB, IBV_QPT_RC);
     a = new_end(requester, IBV_QPT_RC);

@@ -7,7 +7,7 @@ static void expect_failure_after(struct end *end, uint64_t wait_ns, enum ibv_wc_
     expect_nothing(end);
     assert_int_equal(deadline_ns, now_ns + wait_ns);
     now_ns = deadline_ns - 1;
-    assert_int_equal(step(), DEVICE_IDLE);
+    assert_false(step());
     now_ns++;
     assert_says(expect(end, status).reason, words);
     assert_int_equal(state_of(end), IBV_QPS_ERR);
@@ -54,7 +54,7 @@ static void endless_rnr_wait_has_no_timer(void **state)
     connect_ends(a, b);
     post_simple(a, b, IBV_WR_SEND, 8);
     expect_nothing(a);
-    assert_int_equal(step(), DEVICE_IDLE);
+    assert_false(step());
     assert_int_equal(deadline_ns, UINT64_MAX);
     post_receive(b, 7, 0, 8);
     expect(a, IBV_WC_SUCCESS);
@@ -169,7 +169,7 @@ static void one_post_to_an_srq_serves_all_who_wait(void **state)
     for (size_t i = 0; i < ARRAY_SIZE(clients) - 1; i++)
         expect(server, IBV_WC_SUCCESS);
     expect_nothing(server);
-    assert_int_equal(step(), DEVICE_IDLE);
+    assert_false(step());
     post_receive(server, 0, 0, 8);
     for (size_t i = 0; i < ARRAY_SIZE(clients); i++)
         expect(clients[i], IBV_WC_SUCCESS);

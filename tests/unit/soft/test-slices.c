@@ -13,7 +13,7 @@ static void start_long_write(struct end **a, struct end **b)
     connect_ends(*a, *b);
     fill((*a)->buffer, MIB, 0);
     post_simple(*a, *b, IBV_WR_RDMA_WRITE, MIB);
-    assert_int_equal(step(), DEVICE_BUSY);
+    assert_true(step());
     assert_int_not_equal((*b)->buffer[SLICE - 1], 0);
     assert_int_equal((*b)->buffer[SLICE], 0);
 }
@@ -153,7 +153,6 @@ static void an_xrc_srq_can_go_midway(void **state)
 static void many_qps_get_their_owner_no_larger_share(void **state)
 {
     struct end *greedy = open_end(ALICE), *modest = new_end(BOB, IBV_QPT_RC);
-    struct device_wc completion;
 
     for (unsigned i = 0; i < 50; i++) {
         add_qp(greedy, IBV_QPT_RC);
@@ -163,10 +162,10 @@ static void many_qps_get_their_owner_no_larger_share(void **state)
     bring_up(modest, modest, IBV_QPS_RTS);
     post_simple(modest, modest, IBV_WR_RDMA_WRITE, 4 * SLICE);
     for (unsigned turn = 0; turn < 8; turn++) {
-        assert_int_equal(ops->poll_cq(modest->cq, 1, &completion), 0);
-        assert_int_equal(step(), DEVICE_BUSY);
+        assert_int_equal(unpolled(modest), 0);
+        assert_true(step());
     }
-    assert_int_equal(ops->poll_cq(modest->cq, 1, &completion), 1);
+    assert_int_equal(unpolled(modest), 1);
 }
 
 static void deep_queues_flush_in_order_and_in_pieces(void **state)
@@ -182,14 +181,14 @@ static void deep_queues_flush_in_order_and_in_pieces(void **state)
     a->receives_in_ring = 3;
     /* Even when time is plentiful. */
     now_ns = UINT64_MAX / 2;
-    assert_int_equal(step(), DEVICE_BUSY);
+    assert_true(step());
     for (unsigned i = 0; i < QUEUE_DEPTH; i++)
         assert_int_equal(expect(a, IBV_WC_WR_FLUSH_ERR).wc.wr_id, i);
     for (unsigned i = 3; i > 0; i--)
         assert_int_equal(expect(a, IBV_WC_WR_FLUSH_ERR).wc.wr_id, i);
     post_receive(a, 9, 0, 8);
     assert_int_equal(expect(a, IBV_WC_WR_FLUSH_ERR).wc.wr_id, 9);
-    assert_int_equal(step(), DEVICE_IDLE);
+    assert_false(step());
 }
 
 int main(void)
