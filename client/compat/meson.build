@@ -1,4 +1,4 @@
-subdir('adopt')
+subdir('remap')
 subdir('ibverbs')
 subdir('rdmacm')
 subdir('view')

@@ -1,9 +1,12 @@
 /*
- * What the drop-in libibverbs gives to the drop-in librdmacm, under the symbol version
- * VERBSD_PRIVATE. The two are installed together, so this may change from release to release.
+ * What the two drop-in libraries share. libibverbs exports the verbsd_compat_* functions under the
+ * version VERBSD_PRIVATE. The two are installed together, so this may change with any release.
  */
 #pragma once
 
+#include <errno.h>
+#include <stdbool.h>
+#include <sys/socket.h>
 #include <verbsd.h>
 
 /*
@@ -13,13 +16,50 @@
  */
 struct verbsd *verbsd_compat_connection(void);
 
-/* The connection that a context and its objects belong to, and their handles on it. */
+/* The connection that a context and its objects belong to. */
 struct verbsd *verbsd_compat_context_connection(struct ibv_context *context);
-verbsd_context verbsd_compat_context(struct ibv_context *context);
-verbsd_qp verbsd_compat_qp(struct ibv_qp *qp);
 
 /*
  * Turns the result of a libverbsd call into 0 or the positive errno that verbs would give, which is
  * also stored in errno. If that errno hides the cause, the cause is printed, once.
  */
 int verbsd_compat_errno(int result);
+
+/* Prints on standard error, unless a sentence that differs only in its numbers already was. */
+void verbsd_compat_report(const char *sentence);
+
+/* Whether a result means that the connection, and every object on it, is beyond reach. */
+static inline bool is_disconnected(int result)
+{
+    return result == -ENOTCONN || result == -ECHILD;
+}
+
+/* Each takes a result in libverbsd's convention, and sets errno if it is a failure. */
+
+static inline int as_errno(int result)
+{
+    return result < 0 ? verbsd_compat_errno(result) : 0;
+}
+
+static inline int as_minus_one(int result)
+{
+    return as_errno(result) ? -1 : 0;
+}
+
+static inline void *as_null(int result)
+{
+    verbsd_compat_errno(result);
+    return NULL;
+}
+
+/*
+ * Waits as the system's libraries do, which poll() would not: it heeds O_NONBLOCK and SA_RESTART,
+ * and is a cancellation point. Returns 0 at an event or at the end of them.
+ */
+static inline int wait_for_event(int fd)
+{
+    /* ASan leaves the stack poisoned when a thread is cancelled, so waits have no buffer there. */
+    static char ignored;
+
+    return recv(fd, &ignored, 1, MSG_PEEK) < 0 && errno != ECONNRESET ? -errno : 0;
+}

@@ -1,4 +1,4 @@
 executable('test-config', 'test-config.c', dependencies: [config, cmocka])
 subdir('soft')
 subdir('ibverbs')
-subdir('adopt')
+subdir('remap')

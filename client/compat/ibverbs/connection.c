@@ -1,13 +1,15 @@
 #include "client/compat/ibverbs/connection.h"
 
-#include "client/compat/ibverbs/report.h"
-
+#include <ctype.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <verbsd_options.h>
 #include <verbsd_private.h>
 
 #define STALL_MS 3000
+#define MAX_REPORTS 32
 
 struct shared_file {
     struct list link;
@@ -19,6 +21,61 @@ static pthread_mutex_t connection_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct connection *current;
 /* Keeps a forked child's copy of it in sight of leak checkers. */
 static __attribute__((used)) struct connection *volatile inherited;
+
+/* FNV-1a over the words that have no digit in them. Never 0. */
+static uint64_t hash_words(const char *text)
+{
+    uint64_t hash = UINT64_C(0xcbf29ce484222325), before_word = hash;
+    bool has_digit = false;
+
+    for (;; text++) {
+        if (*text && *text != ' ') {
+            has_digit = has_digit || isdigit((unsigned char)*text);
+            hash = (hash ^ (unsigned char)*text) * UINT64_C(0x100000001b3);
+            continue;
+        }
+        if (has_digit)
+            hash = before_word;
+        if (!*text)
+            return hash | 1;
+        before_word = hash;
+        has_digit = false;
+    }
+}
+
+void verbsd_compat_report(const char *sentence)
+{
+    static _Atomic uint64_t reported[MAX_REPORTS];
+    uint64_t hash = hash_words(sentence);
+
+    for (size_t i = 0; i < MAX_REPORTS; i++) {
+        uint64_t found = 0;
+
+        if (atomic_compare_exchange_strong(&reported[i], &found, hash))
+            fprintf(stderr, "verbsd: %s\n", sentence);
+        if (found == 0 || found == hash)
+            return;
+    }
+}
+
+int verbsd_compat_errno(int result)
+{
+    int error = -result;
+
+    if (result >= 0)
+        return 0;
+    if (result == -EDQUOT || is_disconnected(result))
+        verbsd_compat_report(verbsd_last_error());
+
+    if (result == -EDQUOT)
+        error = ENOMEM;
+    else if (result == -ENOTCONN || result == -ESTALE)
+        error = EIO; /* As after a device is unplugged. */
+    else if (result == -ECHILD)
+        error = EACCES;
+    errno = error;
+    return error;
+}
 
 /* The lock is not taken before fork(): it is held around calls that take libverbsd's locks. */
 static void leave_to_parent(void)
@@ -43,7 +100,7 @@ __attribute__((destructor)) static void finish_posted_work(void)
 
 static void report_stall(const char *sentence, void *unused)
 {
-    report_once(sentence);
+    verbsd_compat_report(sentence);
 }
 
 static int connect_current(void)
@@ -57,7 +114,7 @@ static int connect_current(void)
         return -ENOMEM;
     result = verbsd_connect_with(NULL, &options, &connection->verbsd);
     if (result < 0) {
-        report_once(verbsd_last_error());
+        verbsd_compat_report(verbsd_last_error());
         free(connection);
         return result;
     }
@@ -103,7 +160,7 @@ void connection_retire(struct connection *connection)
     pthread_mutex_unlock(&connection_lock);
 }
 
-static int share_file_locked(struct connection *connection, const struct adopt_extent *extent,
+static int share_file_locked(struct connection *connection, const struct remap_extent *extent,
                              uint64_t *buffer_id)
 {
     struct shared_file *shared;
@@ -130,7 +187,7 @@ static int share_file_locked(struct connection *connection, const struct adopt_e
     return 0;
 }
 
-int connection_share_file(struct connection *connection, const struct adopt_extent *extent,
+int connection_share_file(struct connection *connection, const struct remap_extent *extent,
                           uint64_t *buffer_id)
 {
     int result;

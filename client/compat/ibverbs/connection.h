@@ -1,11 +1,11 @@
-/* The process's one connection to the daemon, which its contexts share. */
+/* The process's one connection to the daemon, which its contexts share, and its messages. */
 #pragma once
 
-#include "client/compat/adopt/adopt.h"
+#include "client/compat/private.h"
+#include "client/compat/remap/remap.h"
 #include "util/list.h"
 
 #include <stdatomic.h>
-#include <verbsd.h>
 
 struct connection {
     struct verbsd *verbsd;
@@ -22,5 +22,5 @@ void connection_put(struct connection *connection);
 void connection_retire(struct connection *connection);
 
 /* Finds the daemon's name for an extent's memfd, which is sent on first use. */
-int connection_share_file(struct connection *connection, const struct adopt_extent *extent,
+int connection_share_file(struct connection *connection, const struct remap_extent *extent,
                           uint64_t *buffer_id);

@@ -1,6 +1,6 @@
 /* Completion queues, plain and extended. */
-#include "client/compat/ibverbs/generous.h"
 #include "client/compat/ibverbs/operations.h"
+#include "client/compat/remap/fork.h"
 
 static struct cq *cq_of(struct ibv_cq_ex *extended)
 {
@@ -13,7 +13,7 @@ static int poll_cq(struct ibv_cq *ibv, int count, struct ibv_wc *completions)
     int result = verbsd_poll_cq(cq->verbsd, (verbsd_cq){cq->id}, count, completions);
 
     if (result > 0)
-        adopt_synchronize();
+        fork_synchronize();
     return result < 0 ? -as_errno(result) : result;
 }
 
@@ -32,7 +32,7 @@ static int next_poll(struct ibv_cq_ex *extended)
 
     if (result <= 0)
         return result == 0 ? ENOENT : as_errno(result);
-    adopt_synchronize();
+    fork_synchronize();
     extended->status = cq->polled.wc.status;
     extended->wr_id = cq->polled.wc.wr_id;
     return 0;
@@ -121,9 +121,9 @@ static const struct ibv_cq_ex extended_operations = {
 };
 
 /* One less than a power of two, as on mlx5 and rxe. */
-static uint32_t generous_cqe(struct ibv_context *context, uint32_t asked)
+static uint32_t rounded_cqe(struct ibv_context *context, uint32_t asked)
 {
-    return generous_size(asked, power_of_two_above(asked) - 1, context_of(context)->limits.max_cqe);
+    return rounded_size(asked, power_of_two_above(asked) - 1, context_of(context)->limits.max_cqe);
 }
 
 static void count_channel_user(struct ibv_comp_channel *channel, int change)
@@ -143,7 +143,7 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
     };
     bool has_domain = init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD;
     verbsd_context owner = context_of(context)->handle;
-    uint32_t cqe = generous_cqe(context, init->cqe);
+    uint32_t cqe = rounded_cqe(context, init->cqe);
     verbsd_cq handle;
     struct cq *cq;
     int result;
@@ -157,7 +157,7 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
     if (!cq)
         return NULL;
     result = verbsd_create_cq(cq->object.verbsd, owner, cqe, &attr, &handle);
-    if (may_be_too_generous(result) && cqe != init->cqe) {
+    if (may_be_due_to_rounding(result) && cqe != init->cqe) {
         cqe = init->cqe;
         result = verbsd_create_cq(cq->object.verbsd, owner, cqe, &attr, &handle);
     }
@@ -196,7 +196,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 
 int ibv_resize_cq(struct ibv_cq *cq, int cqe)
 {
-    uint32_t granted = generous_cqe(cq->context, cqe);
+    uint32_t granted = rounded_cqe(cq->context, cqe);
     int result = verbsd_resize_cq(verbsd_of(cq->context), handle_of(cq, cq), granted);
 
     if (result == -EDQUOT && granted != (uint32_t)cqe) {

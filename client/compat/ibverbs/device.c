@@ -1,5 +1,4 @@
 /* Listing, opening and closing devices. */
-#include "client/compat/ibverbs/events.h"
 #include "client/compat/ibverbs/operations.h"
 #include "client/compat/ibverbs/undeclared.h"
 #include "client/compat/view/view.h"
@@ -68,8 +67,7 @@ static struct device *intern_device(const struct verbsd_device *listed, unsigned
     }
 }
 
-/* Runs a process's first request, on a new connection if the daemon has restarted since the last.
- */
+/* Runs a process's first request, on a new connection if the daemon has restarted. */
 static int with_live_connection(int (*request)(struct connection *, void *), void *argument)
 {
     int result = -ENOTCONN;
@@ -197,10 +195,11 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         return as_null(result);
     }
     context->references = 1;
+    context->is_software = ibv_get_device_index(device) < 0;
     list_init(&context->regions);
     context->ibv.sz = sizeof(context->ibv);
     ibv->cmd_fd = -1;
-    ibv->async_fd = events_make_blocking(context->handle.async_fd);
+    ibv->async_fd = context->handle.async_fd;
     ibv->num_comp_vectors = 1;
     ibv->abi_compat = __VERBS_ABI_IS_EXTENDED;
     pthread_mutex_init(&ibv->mutex, NULL);
@@ -209,7 +208,6 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     memory_install(&context->ibv);
     domain_install(&context->ibv);
     cq_install(&context->ibv);
-    srq_install(&context->ibv);
     qp_install(&context->ibv);
     post_install(&context->ibv);
     return ibv;
@@ -233,9 +231,4 @@ int ibv_close_device(struct ibv_context *ibv)
 struct verbsd *verbsd_compat_context_connection(struct ibv_context *context)
 {
     return verbsd_of(context);
-}
-
-verbsd_context verbsd_compat_context(struct ibv_context *context)
-{
-    return context_of(context)->handle;
 }

@@ -1,27 +1,5 @@
-#include "client/compat/ibverbs/events.h"
-
+/* Completion channels and asynchronous events. */
 #include "client/compat/ibverbs/object.h"
-
-#include <fcntl.h>
-#include <sys/socket.h>
-
-int events_make_blocking(int fd)
-{
-    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) & ~O_NONBLOCK);
-    return fd;
-}
-
-/*
- * Waits as libibverbs' read() does, which poll() would not: it heeds O_NONBLOCK and SA_RESTART, and
- * is a cancellation point. Returns 0 at an event or at the end of them.
- */
-static int wait_for_event(int fd)
-{
-    /* ASan leaves the stack poisoned when a thread is cancelled, so waits have no buffer there. */
-    static char ignored;
-
-    return recv(fd, &ignored, 1, MSG_PEEK) < 0 && errno != ECONNRESET ? -errno : 0;
-}
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
@@ -36,7 +14,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
         return object_refused(&channel->object, result);
     object_bind(&channel->object, handle.id);
     channel->ibv.context = context;
-    channel->ibv.fd = events_make_blocking(handle.fd);
+    channel->ibv.fd = handle.fd;
     return &channel->ibv;
 }
 
@@ -137,8 +115,7 @@ static bool translate_event(struct context *context, const struct verbsd_async_e
     return true;
 }
 
-/* Gives -EAGAIN if there is none for the program. Not inlined, to keep `got` off the waiter's
- * stack. */
+/* -EAGAIN: there is none for the program. Not inlined, to keep `got` off the waiter's stack. */
 static __attribute__((noinline)) int read_async_event(struct context *context,
                                                       struct ibv_async_event *event)
 {

@@ -13,9 +13,6 @@ ibverbs_exports = custom_target(
 dropin_ibverbs = shared_library(
   'ibverbs',
   files(
-    'address.c',
-    'batch.c',
-    'buffer.c',
     'connection.c',
     'constants.c',
     'cq.c',
@@ -28,9 +25,6 @@ dropin_ibverbs = shared_library(
     'post.c',
     'qp.c',
     'query.c',
-    'registration.c',
-    'report.c',
-    'srq.c',
   ),
   ibverbs_exports[0],
   c_args: cc.get_supported_arguments('-fno-semantic-interposition', '-fno-plt'),
@@ -42,7 +36,7 @@ dropin_ibverbs = shared_library(
     '-Wl,-z,nodelete',
   ],
   link_depends: ibverbs_exports[1],
-  dependencies: [libverbsd, adopt, threads],
+  dependencies: [libverbsd, remap, threads],
   implicit_include_directories: false,
   soversion: 1,
   install: true,

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "client/compat/ibverbs/connection.h"
-#include "client/compat/ibverbs/report.h"
+#include "util/macros.h"
 
 #include <pthread.h>
 
@@ -17,6 +17,7 @@ struct context {
     verbsd_context handle;
     atomic_size_t references; /* the program's, and one for each child */
     struct ibv_device_attr limits;
+    bool is_software;
     struct list regions; /* under ibv.context.mutex */
     atomic_flag told_of_fatal_event;
     struct verbs_context ibv;
@@ -62,7 +63,7 @@ struct xrcd {
 
 struct mr {
     struct object object;
-    struct adopt_hold *hold; /* unless it is reached by address */
+    struct remap_hold *hold; /* unless it is reached by address */
     struct file_buffers *files;
     uint64_t iova;
     unsigned access;
@@ -118,8 +119,7 @@ struct qp {
     };
 };
 
-/* From the program's pointer to the wrapper, and to libverbsd's handle, for which it may be NULL.
- */
+/* From the program's pointer to the wrapper, and to libverbsd's handle, which takes NULL too. */
 #define wrapper_of(kind, pointer) container_of(pointer, struct kind, ibv)
 #define handle_of(kind, pointer)                                                                   \
     ((verbsd_##kind){.id = (pointer) ? wrapper_of(kind, pointer)->object.id : 0})
@@ -143,7 +143,7 @@ void *object_refused(struct object *object, int result);
 /* Gives the wrapper its id, and returns a number for the `handle` field of its ibv struct. */
 uint32_t object_bind(struct object *object, uint64_t id);
 
-/* Notes the domain that an object was made in, or has moved to. A parent domain is then busy. */
+/* Records the domain that an object was made in, or has moved to. A parent domain is then busy. */
 void object_set_domain(struct object *object, struct ibv_pd *pd);
 /* Keeps `used`, which may be NULL, busy until the object is released or uses another in `slot`. */
 void object_use(struct object *object, enum use slot, struct object *used);
@@ -162,3 +162,29 @@ int object_destroy(struct object *object);
 struct object *object_take_event(struct verbsd *verbsd, uint64_t id);
 /* More than were taken do no harm. */
 void object_acknowledge(struct object *object, unsigned count);
+
+/* Devices round queue sizes up, and programs have come to need the slack. */
+
+/* `wanted`, but at most `limit` and at least `asked`, so that too much is still refused. */
+static inline uint32_t rounded_size(uint32_t asked, uint64_t wanted, int limit)
+{
+    uint64_t granted = MIN(wanted, (uint64_t)limit);
+
+    return MAX(asked, granted);
+}
+
+static inline uint64_t power_of_two_above(uint32_t value)
+{
+    return value ? UINT64_C(1) << (32 - __builtin_clz(value)) : 1;
+}
+
+static inline uint32_t rounded_depth(uint32_t asked, int limit)
+{
+    return asked ? rounded_size(asked, power_of_two_above(asked - 1), limit) : 0;
+}
+
+/* Whether a refusal may be due to the rounding, so that the exact size is worth a try. */
+static inline bool may_be_due_to_rounding(int result)
+{
+    return result == -EINVAL || result == -ENOMEM || result == -EDQUOT;
+}

@@ -1,11 +1,21 @@
-/* Queue pairs. */
-#include "client/compat/ibverbs/batch.h"
-#include "client/compat/ibverbs/generous.h"
+/* Queue pairs and shared receive queues. */
 #include "client/compat/ibverbs/operations.h"
+#include "proto/work.h"
 
 #include <string.h>
 
 #define LEAST_INLINE_BYTES 64
+
+/* The IBV_QP_EX_WITH_* that a type of QP can have. One that is not offered is refused later. */
+static uint64_t send_operations(enum ibv_qp_type type)
+{
+    uint64_t flags = 0;
+
+    for (unsigned opcode = 0; opcode < ARRAY_SIZE(work_opcodes); opcode++)
+        if (work_is(opcode, work_transport(type) ?: WORK_ON_RC))
+            flags |= work_opcode(opcode).extended;
+    return flags;
+}
 
 static int check_extensions(const struct ibv_qp_init_attr_ex *init)
 {
@@ -16,7 +26,7 @@ static int check_extensions(const struct ibv_qp_init_attr_ex *init)
     if ((mask & ~known) || ((mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && init->create_flags))
         return -EOPNOTSUPP;
     if ((mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
-        (init->send_ops_flags & ~batch_operations(init->qp_type)))
+        (init->send_ops_flags & ~send_operations(init->qp_type)))
         return -EOPNOTSUPP;
     return 0;
 }
@@ -45,12 +55,12 @@ static struct verbsd_qp_attr describe_qp(const struct ibv_qp_init_attr_ex *init)
     return attr;
 }
 
-static struct ibv_qp_cap generous_cap(struct ibv_qp_cap cap, const struct ibv_device_attr *limits)
+static struct ibv_qp_cap rounded_cap(struct ibv_qp_cap cap, const struct ibv_device_attr *limits)
 {
-    cap.max_send_wr = generous_depth(cap.max_send_wr, limits->max_qp_wr);
-    cap.max_recv_wr = generous_depth(cap.max_recv_wr, limits->max_qp_wr);
+    cap.max_send_wr = rounded_depth(cap.max_send_wr, limits->max_qp_wr);
+    cap.max_recv_wr = rounded_depth(cap.max_recv_wr, limits->max_qp_wr);
     if (cap.max_send_wr) {
-        cap.max_send_sge = generous_size(
+        cap.max_send_sge = rounded_size(
             cap.max_send_sge, LEAST_INLINE_BYTES / sizeof(struct ibv_sge), limits->max_sge);
         cap.max_inline_data = MAX(cap.max_inline_data, LEAST_INLINE_BYTES);
     }
@@ -59,14 +69,14 @@ static struct ibv_qp_cap generous_cap(struct ibv_qp_cap cap, const struct ibv_de
     return cap;
 }
 
-static int create_generously(struct qp *qp, struct verbsd_qp_attr attr, verbsd_qp *handle)
+static int create_rounded(struct qp *qp, struct verbsd_qp_attr attr, verbsd_qp *handle)
 {
     struct ibv_qp_cap asked = attr.cap;
     int result;
 
-    attr.cap = generous_cap(asked, &qp->object.context->limits);
+    attr.cap = rounded_cap(asked, &qp->object.context->limits);
     result = verbsd_create_qp(qp->object.verbsd, &attr, handle);
-    if (may_be_too_generous(result) && memcmp(&attr.cap, &asked, sizeof(asked)) != 0) {
+    if (may_be_due_to_rounding(result) && memcmp(&attr.cap, &asked, sizeof(asked)) != 0) {
         attr.cap = asked;
         result = verbsd_create_qp(qp->object.verbsd, &attr, handle);
     }
@@ -97,7 +107,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
         result = batch_attach(qp);
     if (result >= 0)
-        result = create_generously(qp, describe_qp(init), &handle);
+        result = create_rounded(qp, describe_qp(init), &handle);
     if (result < 0) {
         batch_free(qp->batch);
         return object_refused(&qp->object, result);
@@ -165,14 +175,14 @@ struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *ibv)
     return qp->batch ? &qp->extended : NULL;
 }
 
-verbsd_qp verbsd_compat_qp(struct ibv_qp *qp)
+static verbsd_qp qp_handle(struct ibv_qp *qp)
 {
     return (verbsd_qp){.id = wrapper_of(qp, qp)->object.id, .qp_num = qp->qp_num};
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
-    int result = verbsd_modify_qp(verbsd_of(qp->context), verbsd_compat_qp(qp), attr, attr_mask);
+    int result = verbsd_modify_qp(verbsd_of(qp->context), qp_handle(qp), attr, attr_mask);
 
     if (result >= 0 && (attr_mask & IBV_QP_STATE))
         qp->state = attr->qp_state;
@@ -183,7 +193,7 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,
                  struct ibv_qp_init_attr *init_attr)
 {
     struct ibv_qp_attr whole;
-    int result = verbsd_query_qp(verbsd_of(qp->context), verbsd_compat_qp(qp), &whole);
+    int result = verbsd_query_qp(verbsd_of(qp->context), qp_handle(qp), &whole);
 
     if (result < 0)
         return as_errno(result);
@@ -224,16 +234,116 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    return as_errno(verbsd_attach_mcast(verbsd_of(qp->context), verbsd_compat_qp(qp), gid, lid));
+    return as_errno(verbsd_attach_mcast(verbsd_of(qp->context), qp_handle(qp), gid, lid));
 }
 
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    return as_errno(verbsd_detach_mcast(verbsd_of(qp->context), verbsd_compat_qp(qp), gid, lid));
+    return as_errno(verbsd_detach_mcast(verbsd_of(qp->context), qp_handle(qp), gid, lid));
+}
+
+static int describe_srq(const struct ibv_srq_init_attr_ex *init, struct verbsd_srq_attr *attr)
+{
+    const uint32_t xrc_mask = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    enum ibv_srq_type type =
+        init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? init->srq_type : IBV_SRQT_BASIC;
+
+    if (init->comp_mask >= IBV_SRQ_INIT_ATTR_TM || type > IBV_SRQT_XRC)
+        return -EOPNOTSUPP;
+    if (!(init->comp_mask & IBV_SRQ_INIT_ATTR_PD))
+        return -EINVAL;
+    if (type == IBV_SRQT_XRC) {
+        if ((init->comp_mask & xrc_mask) != xrc_mask || !init->xrcd)
+            return -EINVAL;
+        attr->xrcd = handle_of(xrcd, init->xrcd);
+        attr->cq = handle_of(cq, init->cq);
+    }
+    return 0;
+}
+
+static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *init)
+{
+    struct verbsd_srq_attr attr = {
+        .max_wr = rounded_depth(init->attr.max_wr, context_of(context)->limits.max_srq_wr),
+        .max_sge = MAX(init->attr.max_sge, 1),
+    };
+    int result = describe_srq(init, &attr);
+    verbsd_srq handle;
+    struct srq *srq;
+
+    if (result < 0)
+        return as_null(result);
+    srq = object_new(context, sizeof(*srq));
+    if (!srq)
+        return NULL;
+    result = verbsd_create_srq(srq->object.verbsd, handle_of(pd, init->pd), &attr, &handle);
+    if (may_be_due_to_rounding(result) && attr.max_wr != init->attr.max_wr) {
+        attr.max_wr = init->attr.max_wr;
+        result = verbsd_create_srq(srq->object.verbsd, handle_of(pd, init->pd), &attr, &handle);
+    }
+    if (result < 0)
+        return object_refused(&srq->object, result);
+
+    srq->is_xrc = attr.xrcd.id != 0;
+    srq->number = handle.srq_num;
+    srq->ibv.context = context;
+    srq->ibv.srq_context = init->srq_context;
+    srq->ibv.pd = init->pd;
+    srq->ibv.handle = object_bind(&srq->object, handle.id);
+    object_set_domain(&srq->object, init->pd);
+    init->attr.max_wr = attr.max_wr;
+    init->attr.max_sge = attr.max_sge;
+    return &srq->ibv;
+}
+
+struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *srq_init_attr)
+{
+    struct ibv_srq_init_attr_ex init = {
+        .srq_context = srq_init_attr->srq_context,
+        .attr = srq_init_attr->attr,
+        .comp_mask = IBV_SRQ_INIT_ATTR_PD,
+        .pd = pd,
+    };
+    struct ibv_srq *srq = create_srq_ex(pd->context, &init);
+
+    srq_init_attr->attr = init.attr;
+    return srq;
+}
+
+int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *srq_attr, int srq_attr_mask)
+{
+    if (srq_attr_mask & ~IBV_SRQ_LIMIT)
+        return as_errno(-EOPNOTSUPP);
+    if (!srq_attr_mask)
+        return 0;
+    return as_errno(
+        verbsd_set_srq_limit(verbsd_of(srq->context), handle_of(srq, srq), srq_attr->srq_limit));
+}
+
+int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *srq_attr)
+{
+    return as_errno(verbsd_query_srq(verbsd_of(srq->context), handle_of(srq, srq), srq_attr));
+}
+
+static int get_srq_num(struct ibv_srq *ibv, uint32_t *number)
+{
+    const struct srq *srq = wrapper_of(srq, ibv);
+
+    if (!srq->is_xrc)
+        return as_errno(-EOPNOTSUPP);
+    *number = srq->number;
+    return 0;
+}
+
+int ibv_destroy_srq(struct ibv_srq *srq)
+{
+    return object_destroy(&wrapper_of(srq, srq)->object);
 }
 
 void qp_install(struct verbs_context *context)
 {
     context->create_qp_ex = create_qp_ex;
     context->open_qp = open_qp;
+    context->create_srq_ex = create_srq_ex;
+    context->get_srq_num = get_srq_num;
 }

@@ -1,7 +1,5 @@
 /* rdma_getaddrinfo() on getaddrinfo(). Like librdmacm's, it gives the first answer alone. */
-#include "client/compat/rdmacm/lock.h"
-#include "client/compat/rdmacm/newer.h"
-#include "client/compat/rdmacm/posted.h"
+#include "client/compat/private.h"
 
 #include <netdb.h>
 #include <rdma/rdma_cma.h>
@@ -108,49 +106,4 @@ void rdma_freeaddrinfo(struct rdma_addrinfo *res)
         free(res);
         res = next;
     }
-}
-
-static int announce(struct id *id, struct rdma_addrinfo *answer)
-{
-    int result;
-
-    cm_lock();
-    result = id->resolved ? -EBUSY : posted_add(id, EVENT_ADDRINFO_RESOLVED, 0, 0);
-    if (result >= 0)
-        id->resolved = answer;
-    cm_unlock();
-    if (result < 0)
-        rdma_freeaddrinfo(answer);
-    return result;
-}
-
-/* Like librdmacm's, it looks the name up at once, and fails as rdma_getaddrinfo() does. */
-int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
-                          const struct rdma_addrinfo *hints)
-{
-    struct rdma_addrinfo *answer = NULL;
-    int result;
-
-    if (!id)
-        return as_minus_one(-EINVAL);
-    if (hints && (hints->ai_flags & RAI_SA))
-        return as_minus_one(-EOPNOTSUPP);
-    result = rdma_getaddrinfo(node, service, hints, &answer);
-    return result ?: id_complete(id_of(id), announce(id_of(id), answer));
-}
-
-int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
-{
-    struct rdma_addrinfo *answer;
-
-    if (!id || !info)
-        return as_minus_one(-EINVAL);
-    cm_lock();
-    answer = id_of(id)->resolved;
-    id_of(id)->resolved = NULL;
-    cm_unlock();
-    if (!answer)
-        return as_minus_one(-ENOENT);
-    *info = answer;
-    return 0;
 }

@@ -1,4 +1,4 @@
-/* The one context for each device that all ids share, with its default PD. */
+/* What all ids share: the library's one lock, and a context and default PD for each device. */
 #pragma once
 
 #include "client/compat/private.h"
@@ -10,6 +10,13 @@ struct device {
     uint8_t max_initiator_depth, max_responder_resources;
     struct device *next;
 };
+
+/* A thread that holds the lock cannot be cancelled. */
+void cm_lock(void);
+void cm_unlock(void);
+/* With the lock held: a wait lets go of it until some other thread has called the wake. */
+void cm_wait(void);
+void cm_wake(void);
 
 /* As ibv_get_device_list(), which reconnects if need be. With no daemon it fails with ENODEV. */
 struct ibv_device **device_list(int *count);

@@ -1,18 +1,10 @@
 /* Taking events, and what the library does about each before the program sees it. */
-#include "client/compat/rdmacm/lock.h"
+#include "client/compat/rdmacm/id.h"
 #include "client/compat/rdmacm/newer.h"
-#include "client/compat/rdmacm/posted.h"
-#include "client/compat/rdmacm/qp.h"
 
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
-
-struct event {
-    struct rdma_cm_event rdma;
-    struct id *owner; /* lasts until the acknowledgement; for a request it is the listener */
-    struct verbsd_cm_event fetched;
-};
 
 /* Results of taking an event, beside 0 and a negative errno. */
 enum {
@@ -57,7 +49,7 @@ static int fetch(struct channel *channel, struct event *event)
     if (result < 0)
         return result == -EAGAIN ? NONE_YET : result;
     event->owner = fetched->user_data;
-    if (posted_take(event->owner, fetched->id, shown)) {
+    if (id_take_posted(event->owner, fetched->id, shown)) {
         event->owner->unacknowledged++;
         return 0;
     }
@@ -93,11 +85,12 @@ static void answer_response(struct id *id, struct rdma_cm_event *shown)
 {
     if (!id->rdma.qp)
         return;
-    shown->status = -as_errno(qp_connect(id, NULL) ?: verbsd_cm_establish(id->verbsd, id->handle));
+    shown->status =
+        -as_errno(id_connect_qp(id, NULL) ?: verbsd_cm_establish(id->verbsd, id->handle));
     shown->event = shown->status ? RDMA_CM_EVENT_CONNECT_ERROR : RDMA_CM_EVENT_ESTABLISHED;
     if (shown->status) {
         id->failed_to_connect = true;
-        qp_flush(id);
+        id_flush_qp(id);
     }
 }
 
@@ -117,7 +110,7 @@ static int act_on(struct event *event)
         answer_response(owner, shown);
         return 0;
     case RDMA_CM_EVENT_REJECTED:
-        qp_flush(owner);
+        id_flush_qp(owner);
         return owner->failed_to_connect ? WITHHELD : 0;
     case RDMA_CM_EVENT_DISCONNECTED:
         return owner->failed_to_connect ? WITHHELD : 0;
@@ -164,17 +157,9 @@ static __attribute__((noinline)) int take_whole(struct channel *channel, uint64_
 }
 
 /*
- * Both waits are like librdmacm's write(), which poll() and pause() are not: they heed SA_RESTART,
- * and are cancellation points. This one heeds O_NONBLOCK too.
+ * The kernel does not wake a thread whose channel is closed, and rping would exit if we did. Unlike
+ * pause(), this heeds SA_RESTART.
  */
-static int wait_for_event(int fd)
-{
-    static char ignored;
-
-    return recv(fd, &ignored, 1, MSG_PEEK) < 0 && errno != ECONNRESET ? -errno : 0;
-}
-
-/* The kernel does not wake a thread whose channel is closed, and rping would exit if we did. */
 static int wait_for_ever(void)
 {
     return sem_wait(&never_posted);
@@ -199,21 +184,6 @@ int rdma_get_cm_event(struct rdma_event_channel *rdma, struct rdma_cm_event **ev
     if (result == CHANNEL_DESTROYED)
         return wait_for_ever();
     return as_minus_one(result == NONE_YET ? wait_result : result);
-}
-
-int rdma_ack_cm_event(struct rdma_cm_event *rdma)
-{
-    struct event *event;
-
-    if (!rdma)
-        return as_minus_one(-EINVAL);
-    event = container_of(rdma, struct event, rdma);
-    cm_lock();
-    if (--event->owner->unacknowledged == 0)
-        cm_wake();
-    cm_unlock();
-    free(event);
-    return 0;
 }
 
 const char *rdma_event_str(enum rdma_cm_event_type event)

@@ -1,9 +1,141 @@
 #include "client/compat/rdmacm/id.h"
 
-#include "client/compat/rdmacm/lock.h"
-#include "client/compat/rdmacm/posted.h"
+#include "client/compat/rdmacm/newer.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#define RESOLVE_TIMEOUT_MS 1000
+
+/*
+ * An event that the process posts to itself. Only the daemon can make a channel readable, so it is
+ * carried by a hidden id on the channel, which resolves the loopback address to cause an event.
+ * The carrier has the user data of the id that it serves.
+ */
+struct posted {
+    struct list link;
+    verbsd_cm_id carrier;
+    int type, status;
+    uint64_t argument;
+};
+
+/* It changes by one store, so a forked child finds it whole. */
+static struct channel *_Atomic spares;
+
+static struct channel *wrap_channel(struct verbsd *verbsd, verbsd_cm_channel handle)
+{
+    struct channel *channel;
+
+    cm_lock();
+    channel = spares;
+    if (channel)
+        spares = channel->next_spare;
+    else
+        channel = malloc(sizeof(*channel));
+    if (channel)
+        *channel = (struct channel){.rdma.fd = handle.fd, .verbsd = verbsd, .handle = handle};
+    cm_unlock();
+    return channel;
+}
+
+struct rdma_event_channel *rdma_create_event_channel(void)
+{
+    /* Listing makes a new connection if the daemon has restarted. */
+    struct ibv_device **list = device_list(NULL);
+    struct verbsd *verbsd = list ? verbsd_compat_connection() : NULL;
+    verbsd_cm_channel handle;
+    struct channel *channel;
+    int result;
+
+    ibv_free_device_list(list);
+    if (!verbsd)
+        return NULL;
+    result = verbsd_cm_create_channel(verbsd, &handle);
+    if (result < 0)
+        return as_null(result);
+    channel = wrap_channel(verbsd, handle);
+    if (channel)
+        return &channel->rdma;
+    verbsd_destroy(verbsd, handle.id, 0, NULL);
+    return as_null(-ENOMEM);
+}
+
+void rdma_destroy_event_channel(struct rdma_event_channel *rdma)
+{
+    struct channel *channel = channel_of(rdma);
+
+    cm_lock();
+    if (channel->handle.id) {
+        verbsd_destroy(channel->verbsd, channel->handle.id, 0, NULL);
+        channel->handle.id = 0;
+        channel->next_spare = spares;
+        spares = channel;
+    }
+    cm_unlock();
+}
+
+static void discard(struct id *id, struct posted *posted)
+{
+    verbsd_destroy(id->verbsd, posted->carrier.id, 0, NULL);
+    list_remove(&posted->link);
+    free(posted);
+}
+
+int id_post_event(struct id *id, int type, int status, uint64_t argument)
+{
+    struct sockaddr_in loopback = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct posted *posted = malloc(sizeof(*posted));
+    int result;
+
+    if (!posted)
+        return -ENOMEM;
+    *posted = (struct posted){.type = type, .status = status, .argument = argument};
+    result = verbsd_cm_create_id(id->verbsd, channel_of(id->rdma.channel)->handle, RDMA_PS_TCP,
+                                 &posted->carrier);
+    if (result < 0) {
+        free(posted);
+        return result;
+    }
+    list_append(&id->posted, &posted->link);
+    verbsd_set_user_data(id->verbsd, posted->carrier.id, id);
+    result = verbsd_cm_resolve_addr(id->verbsd, posted->carrier, NULL, (struct sockaddr *)&loopback,
+                                    RESOLVE_TIMEOUT_MS);
+    if (result < 0)
+        discard(id, posted);
+    return result;
+}
+
+bool id_take_posted(struct id *id, verbsd_cm_id carrier, struct rdma_cm_event *event)
+{
+    struct posted *oldest = NULL;
+
+    list_for_each_safe (posted, &id->posted, struct posted, link) {
+        oldest = oldest ?: posted;
+        if (posted->carrier.id != carrier.id)
+            continue;
+        /* Carriers may overtake each other. The events do not. */
+        posted->carrier = oldest->carrier;
+        oldest->carrier = carrier;
+        *event = (struct rdma_cm_event){&id->rdma, .event = oldest->type, .status = oldest->status};
+        memcpy(&event->param, &oldest->argument, sizeof(oldest->argument)); /* param.arg */
+        discard(id, oldest);
+        return true;
+    }
+    return false;
+}
+
+int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
+                        uint64_t arg)
+{
+    int result;
+
+    if (!id || (int)event != EVENT_USER)
+        return as_minus_one(-EINVAL);
+    cm_lock();
+    result = id_post_event(id_of(id), EVENT_USER, status, arg);
+    cm_unlock();
+    return as_minus_one(result);
+}
 
 struct id *id_wrap(const struct rdma_cm_id *model, verbsd_cm_id handle)
 {
@@ -76,7 +208,8 @@ int id_destroy(struct id *id)
 
     if (result < 0 && !is_disconnected(result))
         return result;
-    posted_drop(id);
+    list_for_each_safe (posted, &id->posted, struct posted, link)
+        discard(id, posted);
     /* The threads that hold these events may have stayed in the parent. */
     if (result == -ECHILD && id->unacknowledged)
         return 0;
@@ -119,7 +252,8 @@ int rdma_migrate_id(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
     cm_lock();
     error = as_errno(verbsd_cm_migrate_id(id->verbsd, id->handle, channel_of(target)->handle));
     if (!error) {
-        posted_migrate(id, channel_of(target)->handle);
+        list_for_each_safe (posted, &id->posted, struct posted, link)
+            verbsd_cm_migrate_id(id->verbsd, posted->carrier, channel_of(target)->handle);
         rdma->channel = target;
         id->is_synchronous = !channel;
         wait_for_acknowledgements(id);
@@ -155,25 +289,26 @@ int id_set_route(struct id *id, const struct verbsd_cm_route *route)
     return 0;
 }
 
+int rdma_ack_cm_event(struct rdma_cm_event *rdma)
+{
+    struct event *event;
+
+    if (!rdma)
+        return as_minus_one(-EINVAL);
+    event = container_of(rdma, struct event, rdma);
+    cm_lock();
+    if (--event->owner->unacknowledged == 0)
+        cm_wake();
+    cm_unlock();
+    free(event);
+    return 0;
+}
+
 void id_drop_event(struct id *id)
 {
     if (id->rdma.event)
         rdma_ack_cm_event(id->rdma.event);
     id->rdma.event = NULL;
-}
-
-int id_complete(struct id *id, int result)
-{
-    struct rdma_cm_event **event = &id->rdma.event;
-
-    if (result < 0 || !id->is_synchronous)
-        return as_minus_one(result);
-    id_drop_event(id);
-    if (rdma_get_cm_event(id->rdma.channel, event) < 0)
-        return -1;
-    if ((*event)->event == RDMA_CM_EVENT_REJECTED)
-        return as_minus_one(-ECONNREFUSED);
-    return as_minus_one(-abs((*event)->status));
 }
 
 int rdma_set_option(struct rdma_cm_id *rdma, int level, int optname, void *optval, size_t optlen)
@@ -204,4 +339,50 @@ __be16 rdma_get_src_port(struct rdma_cm_id *id)
 __be16 rdma_get_dst_port(struct rdma_cm_id *id)
 {
     return id->route.addr.dst_sin.sin_port;
+}
+
+/* Through ibv_modify_qp(), so that the program's `qp->state` follows. */
+static int move(struct id *id, struct ibv_qp *qp, enum ibv_qp_state state,
+                const struct rdma_conn_param *own)
+{
+    struct ibv_qp_attr attr;
+    unsigned mask;
+    int result = verbsd_cm_init_qp_attr(id->verbsd, id->handle, state, &attr, &mask);
+
+    if (result < 0)
+        return result;
+    if (own) {
+        attr.max_dest_rd_atomic = own->responder_resources;
+        attr.max_rd_atomic = own->initiator_depth;
+    }
+    return -ibv_modify_qp(qp, &attr, (int)mask);
+}
+
+static int set_state(struct ibv_qp *qp, enum ibv_qp_state state, int mask)
+{
+    return -ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE | mask);
+}
+
+int id_init_qp(struct id *id, struct ibv_qp *qp)
+{
+    int result = move(id, qp, IBV_QPS_INIT, NULL);
+
+    if (result || !id_is_datagram(id))
+        return result;
+    return set_state(qp, IBV_QPS_RTR, 0) ?: set_state(qp, IBV_QPS_RTS, IBV_QP_SQ_PSN);
+}
+
+int id_connect_qp(struct id *id, const struct rdma_conn_param *own)
+{
+    int result = 0;
+
+    /* INIT again, since the access rights depend on the peer. */
+    for (int state = IBV_QPS_INIT; id->rdma.qp && !result && state <= IBV_QPS_RTS; state++)
+        result = move(id, id->rdma.qp, state, own);
+    return result;
+}
+
+int id_flush_qp(struct id *id)
+{
+    return id->rdma.qp ? set_state(id->rdma.qp, IBV_QPS_ERR, 0) : 0;
 }

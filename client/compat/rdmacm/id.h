@@ -1,13 +1,30 @@
 /*
- * Connection ids. Inside the library a failure is a negative errno, from libverbsd or from verbs,
- * and becomes -1 on the way out.
+ * Connection ids and their event channels. Inside the library a failure is a negative errno, from
+ * libverbsd or from verbs, and becomes -1 on the way out.
  */
 #pragma once
 
-#include "client/compat/ibverbs/report.h"
-#include "client/compat/rdmacm/channel.h"
 #include "client/compat/rdmacm/device.h"
 #include "util/list.h"
+#include "util/macros.h"
+
+#include <verbsd_cm.h>
+
+/*
+ * Reused, and never freed: programs such as rping destroy a channel while another thread is in
+ * rdma_get_cm_event(), or on its way there. The lock guards `handle`, whose id is then 0.
+ */
+struct channel {
+    struct rdma_event_channel rdma;
+    struct verbsd *verbsd;
+    verbsd_cm_channel handle;
+    struct channel *next_spare;
+};
+
+static inline struct channel *channel_of(struct rdma_event_channel *channel)
+{
+    return container_of(channel, struct channel, rdma);
+}
 
 /* It is its handle's user data. */
 struct id {
@@ -26,6 +43,12 @@ struct id {
     struct ibv_qp_init_attr request_qp;
 };
 
+struct event {
+    struct rdma_cm_event rdma;
+    struct id *owner; /* lasts until the acknowledgement; for a request it is the listener */
+    struct verbsd_cm_event fetched;
+};
+
 static inline struct id *id_of(struct rdma_cm_id *id)
 {
     return container_of(id, struct id, rdma);
@@ -36,7 +59,7 @@ static inline bool id_is_datagram(const struct id *id)
     return id->rdma.ps == RDMA_PS_UDP;
 }
 
-/* These three need the lock. */
+/* These five need the lock. */
 
 /* Gives `handle` a copy of `model`. If it cannot, it destroys `handle`. */
 struct id *id_wrap(const struct rdma_cm_id *model, verbsd_cm_id handle);
@@ -44,8 +67,17 @@ struct id *id_wrap(const struct rdma_cm_id *model, verbsd_cm_id handle);
 int id_set_route(struct id *id, const struct verbsd_cm_route *route);
 /* Waits for its events to be acknowledged. It leaves the id's channel alone. */
 int id_destroy(struct id *id);
+/* Posts an event of the library's or the program's own. */
+int id_post_event(struct id *id, int type, int status, uint64_t argument);
+/* If `carrier` is one of the id's, turns `event` into the oldest posted event, and returns true. */
+bool id_take_posted(struct id *id, verbsd_cm_id carrier, struct rdma_cm_event *event);
 
 /* Acknowledges the event that a synchronous id keeps for the program to read. */
 void id_drop_event(struct id *id);
-/* Ends a call that causes an event, which a synchronous id waits for. Gives 0 or -1. */
-int id_complete(struct id *id, int result);
+
+/* Moves a new QP to INIT, or to RTS if it is for datagrams, which need no peer. */
+int id_init_qp(struct id *id, struct ibv_qp *qp);
+/* Moves the id's QP, if any, to RTS, with the depths of `own` or else those the peer agreed to. */
+int id_connect_qp(struct id *id, const struct rdma_conn_param *own);
+/* Moves it to ERR. */
+int id_flush_qp(struct id *id);

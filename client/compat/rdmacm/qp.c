@@ -1,5 +1,5 @@
 /* An id's QP and SRQ, and the CQs that are made for them. */
-#include "client/compat/rdmacm/qp.h"
+#include "client/compat/rdmacm/id.h"
 
 #include <rdma/rdma_verbs.h>
 #include <string.h>
@@ -10,43 +10,6 @@ int rdma_init_qp_attr(struct rdma_cm_id *rdma, struct ibv_qp_attr *qp_attr, int 
 
     return as_minus_one(verbsd_cm_init_qp_attr(id->verbsd, id->handle, qp_attr->qp_state, qp_attr,
                                                (unsigned *)qp_attr_mask));
-}
-
-/* Through ibv_modify_qp(), so that the program's `qp->state` follows. */
-static int move(struct id *id, struct ibv_qp *qp, enum ibv_qp_state state,
-                const struct rdma_conn_param *own)
-{
-    struct ibv_qp_attr attr;
-    unsigned mask;
-    int result = verbsd_cm_init_qp_attr(id->verbsd, id->handle, state, &attr, &mask);
-
-    if (result < 0)
-        return result;
-    if (own) {
-        attr.max_dest_rd_atomic = own->responder_resources;
-        attr.max_rd_atomic = own->initiator_depth;
-    }
-    return -ibv_modify_qp(qp, &attr, (int)mask);
-}
-
-static int set_state(struct ibv_qp *qp, enum ibv_qp_state state, int mask)
-{
-    return -ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE | mask);
-}
-
-int qp_connect(struct id *id, const struct rdma_conn_param *own)
-{
-    int result = 0;
-
-    /* INIT again, since the access rights depend on the peer. */
-    for (int state = IBV_QPS_INIT; id->rdma.qp && !result && state <= IBV_QPS_RTS; state++)
-        result = move(id, id->rdma.qp, state, own);
-    return result;
-}
-
-int qp_flush(struct id *id)
-{
-    return id->rdma.qp ? set_state(id->rdma.qp, IBV_QPS_ERR, 0) : 0;
 }
 
 /* Makes the id's own CQ for one queue, if the program gave none and the queue has any depth. */
@@ -87,10 +50,7 @@ static int create_qp(struct id *id, struct ibv_qp_init_attr_ex *attr)
 
     if (!qp)
         return -errno;
-    result = move(id, qp, IBV_QPS_INIT, NULL);
-    /* A datagram QP needs no peer. */
-    if (!result && id_is_datagram(id))
-        result = set_state(qp, IBV_QPS_RTR, 0) ?: set_state(qp, IBV_QPS_RTS, IBV_QP_SQ_PSN);
+    result = id_init_qp(id, qp);
     if (result < 0) {
         ibv_destroy_qp(qp);
         return result;

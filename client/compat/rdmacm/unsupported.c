@@ -1,25 +1,15 @@
 /* What is not offered: rsockets, joining multicast groups, and ECE. */
-#include "client/compat/ibverbs/report.h"
+#include "client/compat/private.h"
 #include "client/compat/rdmacm/newer.h"
 
 #include <rdma/rsocket.h>
-#include <stdatomic.h>
-#include <stdio.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
-static int refuse(atomic_flag *has_been_said, const char *sentence)
+static int refuse(const char *sentence)
 {
-    if (!atomic_flag_test_and_set(has_been_said))
-        fprintf(stderr, "verbsd: %s\n", sentence);
+    verbsd_compat_report(sentence);
     return as_minus_one(-EOPNOTSUPP);
-}
-
-static int refuse_rsockets(void)
-{
-    static atomic_flag has_been_said = ATOMIC_FLAG_INIT;
-
-    return refuse(&has_been_said, "the drop-in librdmacm does not offer rsockets");
 }
 
 /* With no rsockets, every descriptor is an ordinary one. */
@@ -61,7 +51,7 @@ int rclose(int socket)
 #define REFUSED(type, name, ...)                                                                   \
     type name(__VA_ARGS__)                                                                         \
     {                                                                                              \
-        return refuse_rsockets();                                                                  \
+        return refuse("the drop-in librdmacm does not offer rsockets");                            \
     }
 
 REFUSED(int, rsocket, int domain, int type, int protocol)
@@ -93,9 +83,7 @@ REFUSED(size_t, riowrite, int socket, const void *buf, size_t count, off_t offse
 
 int rdma_join_multicast(struct rdma_cm_id *id, struct sockaddr *addr, void *context)
 {
-    static atomic_flag has_been_said = ATOMIC_FLAG_INIT;
-
-    return refuse(&has_been_said, "the drop-in librdmacm cannot join multicast groups");
+    return refuse("the drop-in librdmacm cannot join multicast groups");
 }
 
 int rdma_join_multicast_ex(struct rdma_cm_id *id, struct rdma_cm_join_mc_attr_ex *mc_join_attr,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <stdbool.h>
 
 /*
  * Begins the definition of the exported function `name`, in which NEXT(name) is the one it hides.
@@ -28,3 +29,6 @@
     type view_##name(__VA_ARGS__)
 
 #define NEXT(name) next_##name()
+
+/* Whether the view has the file `name`, which starts with a slash. */
+bool redirect_has(const char *name);

@@ -2,7 +2,7 @@ dropin_build_dirs += 'client/compat/view'
 
 shared_library(
   'verbsd-view',
-  files('files.c', 'loader.c', 'netlink.c', 'nldev.c', 'redirect.c'),
+  files('files.c', 'loader.c', 'netlink.c'),
   include_directories: top_include,
   dependencies: libverbsd.partial_dependency(compile_args: true, includes: true),
   # It runs before any sanitizer has started.
