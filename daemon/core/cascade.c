@@ -87,7 +87,7 @@ static void resume(struct cascade *cascade, int result)
 
 static void destroy_current(struct job *job)
 {
-    struct cascade *cascade = container_of(job, struct cascade, job);
+    struct cascade *cascade = container_of(job, struct cascade, job.base);
     struct object *object = cascade->current;
 
     cascade->job_result =
@@ -96,7 +96,7 @@ static void destroy_current(struct job *job)
 
 static void on_destroyed(struct job *job)
 {
-    struct cascade *cascade = container_of(job, struct cascade, job);
+    struct cascade *cascade = container_of(job, struct cascade, job.base);
 
     resume(cascade, finish_current(cascade, cascade->job_result));
 }
@@ -113,19 +113,9 @@ static void stop(struct object *object)
     object->visible = false;
 }
 
-static void stop_before_pause(struct context_job *job)
+static void stop_before_pause(struct job *job)
 {
-    stop(container_of(job, struct cascade, context_job)->current);
-}
-
-static void destroy_in_pause(struct context_job *job)
-{
-    destroy_current(&container_of(job, struct cascade, context_job)->job);
-}
-
-static void on_destroyed_in_pause(struct context_job *job)
-{
-    on_destroyed(&container_of(job, struct cascade, context_job)->job);
+    stop(container_of(job, struct cascade, job.base)->current);
 }
 
 static bool destroy_blocks(const struct object *object)
@@ -144,13 +134,13 @@ static int destroy_one(struct cascade *cascade, struct object *object)
     }
     cascade->current = object;
     if (!destroy_blocks(object)) {
-        destroy_current(&cascade->job);
+        destroy_current(&cascade->job.base);
         return finish_current(cascade, cascade->job_result);
     }
     if (!object->context || object->class->destroy_is_slow)
-        crew_submit(&object->client->account->crew, &cascade->job);
+        crew_submit(&object->client->account->crew, &cascade->job.base);
     else
-        context_submit(object->context, &cascade->context_job, false);
+        context_submit(object->context, &cascade->job, false);
     return PENDING;
 }
 
@@ -185,9 +175,8 @@ static void prepare(struct cascade *cascade, struct object *root, bool forced,
     cascade->forced = forced;
     cascade->done = done;
     cascade->task.run = on_turn;
-    cascade->job = (struct job){.work = destroy_current, .done = on_destroyed};
-    cascade->context_job = (struct context_job){
-        .begin = stop_before_pause, .work = destroy_in_pause, .done = on_destroyed_in_pause};
+    cascade->job = (struct context_job){.base = {.work = destroy_current, .done = on_destroyed},
+                                        .begin = stop_before_pause};
 }
 
 int cascade_start(struct cascade *cascade, struct object *root, bool forced,

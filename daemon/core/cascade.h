@@ -14,8 +14,7 @@ struct cascade {
     bool forced;
     void (*done)(struct cascade *cascade, int result);
     struct task task;
-    struct job job;
-    struct context_job context_job;
+    struct context_job job;
     int job_result;
 };
 

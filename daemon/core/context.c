@@ -60,14 +60,14 @@ static void await_start(struct context *context)
 
 void context_submit(struct context *context, struct context_job *job, bool first)
 {
-    list_remove(&job->link);
-    (first ? list_prepend : list_append)(&context->jobs, &job->link);
+    list_remove(&job->base.link);
+    (first ? list_prepend : list_append)(&context->jobs, &job->base.link);
     await_start(context);
 }
 
 static void on_work(struct job *worker_job)
 {
-    struct context_job *job = container_of(worker_job, struct context, worker_job)->running;
+    struct job *job = container_of(worker_job, struct context, worker_job)->running;
 
     job->work(job);
 }
@@ -75,7 +75,7 @@ static void on_work(struct job *worker_job)
 static void on_done(struct job *worker_job)
 {
     struct context *context = container_of(worker_job, struct context, worker_job);
-    struct context_job *job = context->running;
+    struct job *job = context->running;
 
     context->running = NULL;
     context->owes_turn = true;
@@ -86,12 +86,12 @@ static void on_done(struct job *worker_job)
 
 static void start_job(struct context *context)
 {
-    struct context_job *job = list_first(&context->jobs, struct context_job, link);
+    struct context_job *job = list_first(&context->jobs, struct context_job, base.link);
 
     if (job->begin)
-        job->begin(job);
+        job->begin(&job->base);
     /* If that put another job first, this one begins again later. */
-    context->running = container_of(list_shift(&context->jobs), struct context_job, link);
+    context->running = container_of(list_shift(&context->jobs), struct job, link);
     context->worker_job = (struct job){.work = on_work, .done = on_done};
     context_pause(context);
     crew_submit(&context->object.client->account->crew, &context->worker_job);

@@ -13,10 +13,8 @@
  * two.
  */
 struct context_job {
-    struct list link;
-    void (*begin)(struct context_job *job); /* optional; on the loop, just before the pause */
-    void (*work)(struct context_job *job);
-    void (*done)(struct context_job *job); /* on the loop, before it touches the context again */
+    struct job base;                /* done() runs before the loop touches the context again */
+    void (*begin)(struct job *job); /* optional; on the loop, just before the pause */
 };
 
 /* Throughout the daemon, `hw` is an object's counterpart on its device. */
@@ -44,7 +42,7 @@ struct context {
     struct list paused_queues, paused_cqs;   /* polled ones, which the data path has put aside */
     void (*resume)(struct context *context); /* takes them up again; makes no call on the device */
     struct list jobs, waiting_link;
-    struct context_job *running;
+    struct job *running;
     struct job worker_job;
     bool owes_turn;
 };

@@ -110,9 +110,9 @@ static int move_to_error(struct qp *qp)
     return qp->object.context->ops->modify_qp(qp->hw, &attr, IBV_QP_STATE, &unused);
 }
 
-static void on_work(struct context_job *job)
+static void on_work(struct job *job)
 {
-    struct qp *qp = container_of(job, struct qp, command.job);
+    struct qp *qp = container_of(job, struct qp, command.job.base);
     struct ibv_qp_attr attr;
     struct error unused;
 
@@ -123,9 +123,9 @@ static void on_work(struct context_job *job)
         qp->command.found_state = attr.qp_state;
 }
 
-static void on_done(struct context_job *job)
+static void on_done(struct job *job)
 {
-    struct qp *qp = container_of(job, struct qp, command.job);
+    struct qp *qp = container_of(job, struct qp, command.job.base);
 
     if (qp->command.found_state == IBV_QPS_ERR || qp->command.found_state == IBV_QPS_SQE)
         qp_set_state(qp, qp->command.found_state, qp->command.cause);
@@ -138,7 +138,7 @@ void qp_command_cancel(struct qp *qp)
         return;
     if (qp->command.kind == QP_COMMAND_STOP)
         context_resume(qp->object.context);
-    list_remove(&qp->command.job.link);
+    list_remove(&qp->command.job.base.link);
     free(qp->command.cause);
     memset(&qp->command, 0, sizeof(qp->command));
     qp->object.client->lane->qp_commands--;
@@ -148,7 +148,7 @@ static void submit(struct qp *qp, bool stops)
 {
     qp->object.client->lane->qp_commands++;
     qp->command.kind = stops ? QP_COMMAND_STOP : QP_COMMAND_QUERY;
-    qp->command.job = (struct context_job){.work = on_work, .done = on_done};
+    qp->command.job = (struct context_job){.base = {.work = on_work, .done = on_done}};
     /* A stop must not undo a reset that the client has asked for meanwhile. */
     context_submit(qp->object.context, &qp->command.job, stops);
 }

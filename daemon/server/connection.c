@@ -32,7 +32,6 @@ struct connection {
     uint64_t ring_buffers;  /* at departure */
     /* While it is linked, replies wait: one says that no more bytes move through something. */
     struct copy_barrier barrier;
-    bool passed_barrier;
     uint64_t awaited_bytes; /* by the copier's count; 0 unless a request is waiting */
 };
 
@@ -86,10 +85,7 @@ static void start_barrier(struct connection *connection)
 
 static void on_barrier_passed(struct copy_barrier *barrier)
 {
-    struct connection *connection = container_of(barrier, struct connection, barrier);
-
-    connection->passed_barrier = true;
-    task_schedule(&connection->client.attention);
+    task_schedule(&container_of(barrier, struct connection, barrier)->client.attention);
 }
 
 static void end_call(struct connection *connection, int result)
@@ -293,10 +289,6 @@ static void run(struct connection *connection)
 {
     struct client *client = &connection->client;
 
-    /* Completions that waited for the same accesses go first, for the client to purge. */
-    if (connection->passed_barrier)
-        engine_catch_up();
-    connection->passed_barrier = false;
     while (!connection->busy && !client->leaving && !list_is_empty(&client->lost_contexts))
         clean_up(connection,
                  &list_first(&client->lost_contexts, struct context, lost_link)->object);

@@ -166,7 +166,7 @@ void reload_calls_begin(void)
 void reload_calls_answer(int result, const char *failure)
 {
     while (!list_is_empty(&begun)) {
-        struct call *call = container_of(list_shift(&begun), struct call, job.link);
+        struct call *call = container_of(list_shift(&begun), struct call, job.base.link);
 
         if (result < 0)
             text_escape(call->error.text, sizeof(call->error.text), failure, strlen(failure));
@@ -181,7 +181,7 @@ int serve_reload(struct call *call, const Verbsd__Empty *request)
                       "only root and the daemon's own user may reload, on the main socket");
     if (!start_reload)
         return refuse(&call->error, EOPNOTSUPP, "this daemon has no file to reload");
-    list_append(&waiting, &call->job.link);
+    list_append(&waiting, &call->job.base.link);
     start_reload();
     return PENDING;
 }

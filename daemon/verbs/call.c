@@ -2,51 +2,47 @@
 #include "daemon/core/activity.h"
 #include "proto/frame.h"
 
+static void on_begin(struct job *job)
+{
+    struct call *call = container_of(job, struct call, job.base);
+
+    call->work_result = call->begin ? call->begin(call) : 0;
+}
+
 static void on_work(struct job *job)
 {
-    struct call *call = container_of(job, struct call, job);
+    struct call *call = container_of(job, struct call, job.base);
 
-    call->work_result = call->work(call);
+    if (call->work_result == 0)
+        call->work_result = call->work(call);
 }
 
 static void on_done(struct job *job)
 {
-    struct call *call = container_of(job, struct call, job);
+    struct call *call = container_of(job, struct call, job.base);
     int result = call->finish(call, call->work_result);
 
     if (result != PENDING)
         call->complete(call, result);
 }
 
+static struct context_job *make_job(struct call *call, call_work *begin, call_work *work,
+                                    call_finish *finish)
+{
+    call->begin = begin;
+    call->work = work;
+    call->finish = finish;
+    call->work_result = 0;
+    call->job = (struct context_job){.base = {.work = on_work, .done = on_done}, .begin = on_begin};
+    return &call->job;
+}
+
 int call_run(struct call *call, bool blocks, call_work *work, call_finish *finish)
 {
     if (!blocks)
         return finish(call, work(call));
-    call->work = work;
-    call->finish = finish;
-    call->job = (struct job){.work = on_work, .done = on_done};
-    crew_submit(&call->client->account->crew, &call->job);
+    crew_submit(&call->client->account->crew, &make_job(call, NULL, work, finish)->base);
     return PENDING;
-}
-
-static void begin_before_pause(struct context_job *job)
-{
-    struct call *call = container_of(job, struct call, context_job);
-
-    call->work_result = call->begin ? call->begin(call) : 0;
-}
-
-static void work_in_pause(struct context_job *job)
-{
-    struct call *call = container_of(job, struct call, context_job);
-
-    if (call->work_result == 0)
-        on_work(&call->job);
-}
-
-static void on_done_in_pause(struct context_job *job)
-{
-    on_done(&container_of(job, struct call, context_job)->job);
 }
 
 int call_run_paused(struct call *call, struct context *context, call_work *begin, call_work *work,
@@ -57,12 +53,7 @@ int call_run_paused(struct call *call, struct context *context, call_work *begin
 
         return finish(call, result < 0 ? result : work(call));
     }
-    call->begin = begin;
-    call->work = work;
-    call->finish = finish;
-    call->context_job = (struct context_job){
-        .begin = begin_before_pause, .work = work_in_pause, .done = on_done_in_pause};
-    context_submit(context, &call->context_job, false);
+    context_submit(context, make_job(call, begin, work, finish), false);
     return PENDING;
 }
 

@@ -61,8 +61,7 @@ struct call {
         struct device_xrcd_attr xrcd_attr;
     } saved;
 
-    struct job job;
-    struct context_job context_job;
+    struct context_job job;
     call_work *begin, *work;
     call_finish *finish;
     int work_result;
