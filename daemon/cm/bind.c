@@ -5,7 +5,7 @@
  */
 #include "daemon/cm/operation.h"
 #include "daemon/cm/policy.h"
-#include "daemon/core/hotplug.h"
+#include "daemon/core/devices.h"
 
 #include <stdlib.h>
 #include <string.h>

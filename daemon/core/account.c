@@ -2,10 +2,12 @@
 
 #include "daemon/core/settings.h"
 
+#include "daemon/base/interrupt.h"
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct list accounts = LIST_INITIALIZER(accounts);
 static size_t account_count;
@@ -179,4 +181,46 @@ uint64_t accounts_used(enum resource resource)
 uint64_t accounts_ceiling_refusals(enum resource resource)
 {
     return ceiling_refusals[resource];
+}
+
+static void close_descriptor(struct job *job)
+{
+    close_without_lingering(container_of(job, struct descriptor, job)->fd);
+}
+
+static void free_descriptor(struct job *job)
+{
+    struct descriptor *descriptor = container_of(job, struct descriptor, job);
+
+    account_refund(descriptor->account, RESOURCE_DESCRIPTORS, 1);
+    free(descriptor);
+}
+
+struct descriptor *descriptor_adopt(struct account *account, int fd)
+{
+    struct descriptor *descriptor = malloc(sizeof(*descriptor));
+
+    if (!descriptor) {
+        close_without_lingering(fd);
+        return NULL;
+    }
+    *descriptor = (struct descriptor){
+        .job = {.work = close_descriptor, .done = free_descriptor},
+        .account = account,
+        .fd = fd,
+    };
+    account_overdraw(account, RESOURCE_DESCRIPTORS, 1);
+    return descriptor;
+}
+
+void descriptor_release(struct descriptor *descriptor)
+{
+    if (descriptor)
+        crew_submit(&descriptor->account->crew, &descriptor->job);
+}
+
+void descriptor_release_now(struct descriptor *descriptor)
+{
+    close(descriptor->fd);
+    free_descriptor(&descriptor->job);
 }

@@ -62,3 +62,20 @@ struct device_use *account_device_use(struct account *account, const char *devic
 /* Over all accounts. */
 uint64_t accounts_used(enum resource resource);
 uint64_t accounts_ceiling_refusals(enum resource resource);
+
+/*
+ * A descriptor that came from a client. Closing one can block (a lingering socket, a FUSE file, the
+ * last hold on gigabytes), so a worker does it, and it stays charged until then.
+ */
+struct descriptor {
+    struct job job;
+    struct account *account;
+    int fd;
+};
+
+/* Takes `fd` and charges it, over quota if need be. If memory ran out, closes it and gives NULL. */
+struct descriptor *descriptor_adopt(struct account *account, int fd);
+/* Takes NULL. */
+void descriptor_release(struct descriptor *descriptor);
+/* Closes on the loop, for one that is known not to block, or under an interrupter. */
+void descriptor_release_now(struct descriptor *descriptor);

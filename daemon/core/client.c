@@ -1,15 +1,90 @@
 #include "daemon/core/client.h"
 
 #include "daemon/base/text.h"
-#include "daemon/core/descriptor.h"
 #include "daemon/core/settings.h"
 
+#include "proto/names.h"
 #include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#define GENERATION_BITS 22
+#define GENERATION_LIMIT (1U << GENERATION_BITS)
+#define TAG_SHIFT (HANDLE_SLOT_BITS + GENERATION_BITS)
+#define TAG_MASK ((1U << (HANDLE_KIND_SHIFT - TAG_SHIFT)) - 1)
+#define FIRST_CAPACITY 16
 /* A handle table never shrinks, so what it takes beyond this many slots counts as queue memory. */
 #define FREE_HANDLE_SLOTS 4096
+
+int client_reserve_handle(struct client *client, struct error *error)
+{
+    struct handle_table *table = &client->handles;
+    uint32_t growth = MAX(table->capacity, FIRST_CAPACITY), capacity = table->capacity + growth;
+    uint64_t bytes = growth < FREE_HANDLE_SLOTS ? 0 : growth * sizeof(struct handle_slot);
+    struct handle_slot *slots;
+    int result;
+
+    if (table->first_free || table->count < table->capacity)
+        return 0;
+    if (bytes && (result = client_charge(client, RESOURCE_QUEUE_BYTES, bytes, error)) < 0)
+        return result;
+    slots = capacity > HANDLE_MAX_SLOTS ? NULL : realloc(table->slots, capacity * sizeof(*slots));
+    if (!slots) {
+        account_refund(client->account, RESOURCE_QUEUE_BYTES, bytes);
+        if (capacity > HANDLE_MAX_SLOTS)
+            return refuse(error, ENOSPC, "a connection can hold at most %u objects",
+                          HANDLE_MAX_SLOTS);
+        return refuse_no_memory(error);
+    }
+    table->slots = slots;
+    table->capacity = capacity;
+    client->handle_bytes_charged += bytes;
+    return 0;
+}
+
+uint64_t handle_table_add(struct handle_table *table, enum kind kind, struct object *object)
+{
+    uint32_t slot;
+
+    if (table->first_free) {
+        slot = table->first_free - 1;
+        table->first_free = table->slots[slot].next_free;
+    } else {
+        slot = table->count++;
+        table->slots[slot].generation = 0;
+    }
+    table->slots[slot].object = object;
+    return (uint64_t)kind << HANDLE_KIND_SHIFT | (uint64_t)table->tag << TAG_SHIFT |
+           (uint64_t)table->slots[slot].generation << HANDLE_SLOT_BITS | slot;
+}
+
+void handle_table_remove(struct handle_table *table, uint64_t handle)
+{
+    struct handle_slot *slot = &table->slots[handle_slot(handle)];
+
+    slot->object = NULL;
+    if (++slot->generation == GENERATION_LIMIT)
+        return;
+    slot->next_free = table->first_free;
+    table->first_free = handle_slot(handle) + 1;
+}
+
+int handle_table_explain(const struct handle_table *table, uint64_t handle, struct error *error)
+{
+    uint32_t slot = handle_slot(handle), kind = handle_kind(handle);
+    uint32_t generation = (handle >> HANDLE_SLOT_BITS) & (GENERATION_LIMIT - 1);
+
+    if (kind != KIND_NONE && kind < KIND_COUNT) {
+        if (((handle >> TAG_SHIFT) & TAG_MASK) != table->tag)
+            return refuse(error, EINVAL, "handle %#" PRIx64 " belongs to another connection",
+                          handle);
+        if (slot < table->count && generation < table->slots[slot].generation)
+            return refuse(error, ESTALE, "%s %#" PRIx64 " was destroyed", kind_label(kind), handle);
+    }
+    return refuse(error, EINVAL, "handle %#" PRIx64 " is unknown", handle);
+}
 
 struct list clients = LIST_INITIALIZER(clients);
 static uint64_t last_id;
@@ -57,7 +132,8 @@ int client_admit(struct client *client, struct error *error)
 
     list_init(&client->lost_contexts);
     client->copier.queue = &client->account->copies;
-    handle_table_init(&client->handles, client->id);
+    /* The process id makes handles from before a restart look foreign too. */
+    client->handles.tag = (client->id + (uint64_t)getpid() * 7919) & TAG_MASK;
     list_append(&clients, &client->link);
     return 0;
 }
@@ -67,7 +143,7 @@ void client_retire(struct client *client)
     task_cancel(&client->attention);
     list_remove(&client->link);
     descriptor_release(client->memory_file);
-    handle_table_free(&client->handles);
+    free(client->handles.slots);
     account_refund(client->account, RESOURCE_QUEUE_BYTES, client->handle_bytes_charged);
     account_refund(client->account, RESOURCE_CONNECTIONS, 1);
 }
@@ -135,24 +211,6 @@ int client_check_descriptors(struct client *client, struct error *error)
     result = client_charge(client, RESOURCE_DESCRIPTORS, 1, error);
     if (result < 0)
         account_overdraw(client->account, RESOURCE_DESCRIPTORS, 1);
-    return result;
-}
-
-int client_reserve_handle(struct client *client, struct error *error)
-{
-    uint32_t growth = handle_table_growth(&client->handles);
-    uint64_t bytes = growth < FREE_HANDLE_SLOTS ? 0 : growth * sizeof(struct handle_slot);
-    int result;
-
-    if (!growth)
-        return 0;
-    if (bytes && (result = client_charge(client, RESOURCE_QUEUE_BYTES, bytes, error)) < 0)
-        return result;
-    result = handle_table_grow(&client->handles, error);
-    if (result < 0)
-        account_refund(client->account, RESOURCE_QUEUE_BYTES, bytes);
-    else
-        client->handle_bytes_charged += bytes;
     return result;
 }
 

@@ -31,7 +31,7 @@ struct context {
     struct poller *pollers[DEVICE_MAX_EVENT_FDS];
     struct keymap qps;     /* by number */
     struct keymap windows; /* by the upper 24 bits of the rkey */
-    struct list host_link; /* see hotplug.h */
+    struct list host_link; /* see hotplug_follow() */
     uint64_t host_serial;
     struct list lost_link;
     bool lost;

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "daemon/core/client.h"
+#include "daemon/core/context.h"
 #include "daemon/device/device.h"
 
 struct device_list {
@@ -26,3 +26,12 @@ struct device *device_list_next(const struct device_list *list, const struct cli
 /* Releases all but `kept`, which may be NULL. */
 void device_list_free(struct device_list *list, const struct device *kept);
 void device_release(struct device *device);
+
+/*
+ * Notices the removal of a device that does not say so. rxe, for one, only deletes its device node,
+ * and then holds up `rdma link delete` until every context is closed. For a context on a host
+ * device, before it is opened. Remove its `host_link` when it goes.
+ */
+void hotplug_follow(struct context *context);
+/* The same, before librdmacm is used. */
+void hotplug_follow_rdmacm(void);

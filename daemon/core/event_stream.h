@@ -2,7 +2,6 @@
 #pragma once
 
 #include "daemon/core/client.h"
-#include "daemon/core/descriptor.h"
 
 /* Of events that wait for room in one socket. They count as queued replies. */
 #define EVENT_BACKLOG_BYTES (256 * 1024UL)

@@ -4,7 +4,6 @@
  */
 #pragma once
 
-#include "daemon/core/descriptor.h"
 #include "daemon/core/object.h"
 
 /*

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "daemon/core/client.h"
-#include "daemon/core/descriptor.h"
 #include "proto/frame.h"
 
 /* Descriptors that have arrived ahead of their requests. */

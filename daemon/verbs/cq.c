@@ -1,3 +1,4 @@
+/* CQs and completion channels. A channel is the daemon's alone: no device knows of it. */
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
@@ -5,6 +6,32 @@
 #include "daemon/verbs/verbs.h"
 
 #include <inttypes.h>
+
+static void release_channel(struct object *object)
+{
+    event_stream_free(((struct channel *)object)->events);
+}
+
+static const struct object_class channel_class = {
+    .kind = KIND_CHANNEL,
+    .size = sizeof(struct channel),
+    .release = release_channel,
+};
+
+int serve_create_channel(struct call *call, const Verbsd__Target *request)
+{
+    struct context *context;
+    struct channel *channel;
+    int result = call_find(call, request->handle, KIND_CONTEXT, &context);
+
+    if (result < 0)
+        return result;
+    result = object_new(&channel_class, &context->object, &channel, &call->error);
+    if (result < 0)
+        return result;
+    result = event_stream_new(call->client, &call->descriptor, &channel->events, &call->error);
+    return call_created(call, &channel->object, result);
+}
 
 #define OFFERED_WC_FLAGS                                                                           \
     (IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |                                 \

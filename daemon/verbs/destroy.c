@@ -1,4 +1,3 @@
-#include "daemon/verbs/qp.h"
 #include "daemon/verbs/verbs.h"
 #include "proto/names.h"
 
@@ -50,8 +49,7 @@ int serve_destroy(struct call *call, const Verbsd__Destroy *request)
         return refuse(&call->error, EBUSY, "%s %#" PRIx64 " is still in use by %s %#" PRIx64,
                       kind_label(object->class->kind), object->handle,
                       kind_label(dependant->class->kind), dependant->handle);
-    if (object->class->kind == KIND_QP &&
-        multicast_is_attached(container_of(object, struct qp, object)))
+    if (object->class->kind == KIND_QP && !list_is_empty(&((struct qp *)object)->groups))
         return refuse(&call->error, EBUSY, "QP %#" PRIx64 " is still attached to a multicast group",
                       object->handle);
     return finish(call, cascade_start_single(&call->cascade, object, on_cascade_done));

@@ -124,7 +124,7 @@ static int register_region(struct call *call)
     return mr->object.context->ops->reg_mr(pd->hw, &mr->attr, &mr->hw, &call->error);
 }
 
-static void note_keys(struct mr *mr)
+static void copy_keys(struct mr *mr)
 {
     mr->lkey = mr->hw->lkey;
     mr->rkey = mr->hw->rkey;
@@ -136,7 +136,7 @@ static int reply_registered(struct call *call, int result)
 
     if (result < 0)
         return call_created(call, &mr->object, result);
-    note_keys(mr);
+    copy_keys(mr);
     call_created(call, &mr->object, 0);
     call->reply.created->lkey = mr->lkey;
     call->reply.created->rkey = mr->rkey;
@@ -245,8 +245,8 @@ int serve_exchange_keys(struct call *call, const Verbsd__ExchangeKeys *request)
     if (object_first_dependant(&first->object) || object_first_dependant(&second->object))
         return refuse(&call->error, EBUSY, "a window is bound to one of the MRs");
     result = context->ops->exchange_keys(first->hw, second->hw, &call->error);
-    note_keys(first);
-    note_keys(second);
+    copy_keys(first);
+    copy_keys(second);
     return result;
 }
 

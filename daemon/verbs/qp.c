@@ -1,6 +1,4 @@
-/* Creating and destroying QPs. */
-#include "daemon/verbs/qp.h"
-
+/* Creating and destroying QPs, and the multicast groups that one must leave before it can go. */
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/failure.h"
@@ -13,6 +11,51 @@
 
 #include <arpa/inet.h>
 #include <stdlib.h>
+#include <string.h>
+
+/* They are all detached in one step of a cascade. */
+#define MAX_GROUPS_PER_QP 256
+
+struct group {
+    struct list link;
+    union ibv_gid gid;
+    uint16_t lid;
+    bool detached;
+};
+
+static void forget_group(struct qp *qp, struct group *group)
+{
+    list_remove(&group->link);
+    account_refund(qp->object.client->account, RESOURCE_MULTICAST_GROUPS, 1);
+    free(group);
+}
+
+static int detach_group(struct qp *qp, struct group *group, struct error *error)
+{
+    int result = qp->object.context->ops->detach_mcast(qp->hw, &group->gid, group->lid, error);
+
+    group->detached = result == 0;
+    return result;
+}
+
+/* On the device only, so a worker may call it. multicast_forget_detached() must follow. */
+static int multicast_detach_all(struct qp *qp, struct error *error)
+{
+    list_for_each_safe (group, &qp->groups, struct group, link) {
+        int result = detach_group(qp, group, error);
+
+        if (result < 0)
+            return result;
+    }
+    return 0;
+}
+
+static void multicast_forget_detached(struct qp *qp)
+{
+    list_for_each_safe (group, &qp->groups, struct group, link)
+        if (group->detached)
+            forget_group(qp, group);
+}
 
 void qp_purge_completions(struct qp *qp)
 {
@@ -69,7 +112,8 @@ static void release_qp(struct object *object)
     struct qp *qp = (struct qp *)object;
 
     close_queues(object);
-    multicast_forget_all(qp);
+    list_for_each_safe (group, &qp->groups, struct group, link)
+        forget_group(qp, group);
     keymap_remove(&object->context->qps, &qp->number);
     free(qp->error_cause);
 }
@@ -278,4 +322,97 @@ int serve_open_qp(struct call *call, const Verbsd__OpenQp *request)
         return result;
     call->saved.open_qp.number = request->qp_num;
     return call_run_paused(call, qp->object.context, NULL, open_on_device, reply_opened);
+}
+
+struct membership {
+    struct qp *qp;
+    struct group wanted, *found;
+    size_t count;
+};
+
+static int find_membership(struct call *call, const Verbsd__Multicast *request,
+                           struct membership *membership)
+{
+    int result = call_find(call, request->qp, KIND_QP, &membership->qp);
+
+    if (result < 0)
+        return result;
+    if (!gid_from_bytes(request->gid, &membership->wanted.gid) || request->lid > UINT16_MAX)
+        return refuse(&call->error, EINVAL, "a group has a GID of 16 bytes and a LID of 16 bits");
+    if (membership->qp->type != IBV_QPT_UD)
+        return refuse(&call->error, EINVAL, "only UD QPs can join multicast groups");
+    membership->wanted.lid = request->lid;
+    list_for_each (group, &membership->qp->groups, struct group, link) {
+        membership->count++;
+        if (group->lid == request->lid &&
+            memcmp(group->gid.raw, membership->wanted.gid.raw, sizeof(group->gid.raw)) == 0)
+            membership->found = group;
+    }
+    return 0;
+}
+
+static int attach_on_device(struct call *call)
+{
+    struct qp *qp = call->subject;
+    struct group *group = call->saved.group;
+    int result =
+        qp->object.context->ops->attach_mcast(qp->hw, &group->gid, group->lid, &call->error);
+
+    group->detached = result < 0;
+    return result;
+}
+
+static int detach_on_device(struct call *call)
+{
+    return detach_group(call->subject, call->saved.group, &call->error);
+}
+
+static int finish_membership(struct call *call, int result)
+{
+    multicast_forget_detached(call->subject);
+    return result;
+}
+
+static int change_membership(struct call *call, struct qp *qp, struct group *group, call_work *work)
+{
+    call->subject = qp;
+    call->saved.group = group;
+    return call_run_paused(call, qp->object.context, NULL, work, finish_membership);
+}
+
+int serve_attach_mcast(struct call *call, const Verbsd__Multicast *request)
+{
+    struct membership membership = {0};
+    int result = find_membership(call, request, &membership);
+    struct qp *qp = membership.qp;
+    struct group *group;
+
+    if (result < 0 || membership.found)
+        return result;
+    if (membership.count >= MAX_GROUPS_PER_QP)
+        return refuse(&call->error, ENOMEM, "a QP can join at most %d multicast groups",
+                      MAX_GROUPS_PER_QP);
+    group = malloc(sizeof(*group));
+    if (!group)
+        return refuse_no_memory(&call->error);
+    result = client_charge(call->client, RESOURCE_MULTICAST_GROUPS, 1, &call->error);
+    if (result < 0) {
+        free(group);
+        return result;
+    }
+    *group = membership.wanted;
+    list_append(&qp->groups, &group->link);
+    return change_membership(call, qp, group, attach_on_device);
+}
+
+int serve_detach_mcast(struct call *call, const Verbsd__Multicast *request)
+{
+    struct membership membership = {0};
+    int result = find_membership(call, request, &membership);
+
+    if (result < 0)
+        return result;
+    if (!membership.found)
+        return refuse(&call->error, EINVAL, "the QP is not attached to that multicast group");
+    return change_membership(call, membership.qp, membership.found, detach_on_device);
 }

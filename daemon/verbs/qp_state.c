@@ -2,11 +2,11 @@
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/failure.h"
 #include "daemon/datapath/work_queue.h"
-#include "daemon/verbs/fabric.h"
-#include "daemon/verbs/qp.h"
 #include "daemon/verbs/verbs.h"
 #include "proto/convert.h"
 
+#include "daemon/core/settings.h"
+#include <endian.h>
 #include <string.h>
 
 #define KNOWN_MASK ((IBV_QP_DEST_QPN * 2 - 1) | IBV_QP_RATE_LIMIT)
@@ -18,9 +18,9 @@ static int check_addresses(struct call *call, const struct ibv_qp_attr *attr, un
     int result = 0;
 
     if (mask & IBV_QP_AV)
-        result = fabric_check_address(call->client, &attr->ah_attr, &call->error);
+        result = check_tenant_address(call->client, &attr->ah_attr, &call->error);
     if (result == 0 && (mask & IBV_QP_ALT_PATH))
-        result = fabric_check_address(call->client, &attr->alt_ah_attr, &call->error);
+        result = check_tenant_address(call->client, &attr->alt_ah_attr, &call->error);
     return result;
 }
 
@@ -46,7 +46,7 @@ static int modify_on_device(struct call *call)
                                               call->saved.modify.mask, &call->error);
 }
 
-static int note_modified(struct call *call, int result)
+static int finish_modify(struct call *call, int result)
 {
     const struct ibv_qp_attr *attr = &call->saved.modify.attr;
     unsigned mask = call->saved.modify.mask;
@@ -77,7 +77,7 @@ static int modify(struct call *call)
     struct qp *qp = call->subject;
 
     return call_run_paused(call, qp->object.context, catch_up_before_reset, modify_on_device,
-                           note_modified);
+                           finish_modify);
 }
 
 static int read_pkeys(struct call *call)
@@ -95,16 +95,25 @@ static int read_pkeys(struct call *call)
     return result;
 }
 
+static int check_pkey(const struct client *client, __be16 pkey, uint16_t index, struct error *error)
+{
+    const struct identity *who = &client->identity;
+
+    if (config_allows(settings(), who, FABRIC_PKEY, be16toh(pkey)))
+        return 0;
+    return refuse(error, EACCES, "P_Key %#x, at index %u, is not among the pkeys of tenant %s",
+                  be16toh(pkey), index, who->tenant);
+}
+
 static int modify_if_pkeys_allowed(struct call *call, int result)
 {
     const struct ibv_qp_attr *attr = &call->saved.modify.attr;
 
     if (result == 0 && (call->saved.modify.mask & PRIMARY_PKEY_MASK))
-        result = fabric_check_pkey(call->client, call->saved.modify.pkey, attr->pkey_index,
-                                   &call->error);
+        result = check_pkey(call->client, call->saved.modify.pkey, attr->pkey_index, &call->error);
     if (result == 0 && (call->saved.modify.mask & IBV_QP_ALT_PATH))
-        result = fabric_check_pkey(call->client, call->saved.modify.alt_pkey, attr->alt_pkey_index,
-                                   &call->error);
+        result = check_pkey(call->client, call->saved.modify.alt_pkey, attr->alt_pkey_index,
+                            &call->error);
     return result < 0 ? result : modify(call);
 }
 
@@ -132,7 +141,8 @@ int serve_modify_qp(struct call *call, const Verbsd__ModifyQp *request)
 
     call->subject = qp;
     call->saved.modify.mask = mask;
-    if (!(mask & (PRIMARY_PKEY_MASK | IBV_QP_ALT_PATH)) || !fabric_restricts_pkeys(call->client))
+    if (!(mask & (PRIMARY_PKEY_MASK | IBV_QP_ALT_PATH)) ||
+        !config_restricts(settings(), &call->client->identity, FABRIC_PKEY))
         return modify(call);
     /* Either of the two changes the P_Key, together with the other's present value. */
     if (!(mask & IBV_QP_PORT))

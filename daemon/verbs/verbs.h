@@ -3,46 +3,55 @@
 
 #include "daemon/verbs/call.h"
 
-int serve_destroy(struct call *call, const Verbsd__Destroy *request);
+/* Each request, and whether it can carry a descriptor. Its handler is serve_<name>(). */
+/* clang-format off */
+#define VERB_REQUESTS(X) \
+    X(DESTROY, destroy, false) \
+    X(LIST_DEVICES, list_devices, false) \
+    X(OPEN_DEVICE, open_device, true) \
+    X(QUERY_DEVICE, query_device, false) \
+    X(QUERY_PORT, query_port, false) \
+    X(QUERY_GID, query_gid, false) \
+    X(QUERY_PKEY, query_pkey, false) \
+    X(SHARE_BUFFER, share_buffer, true) \
+    X(SHARE_FILE, share_file, true) \
+    X(SHARE_ADDRESS_SPACE, share_address_space, true) \
+    X(ALLOC_PD, alloc_pd, false) \
+    X(REG_MR, reg_mr, false) \
+    X(REG_RANGE, reg_range, false) \
+    X(EXCHANGE_KEYS, exchange_keys, false) \
+    X(READ_MR, read_mr, false) \
+    X(WRITE_MR, write_mr, false) \
+    X(ALLOC_MW, alloc_mw, false) \
+    X(OPEN_XRCD, open_xrcd, true) \
+    X(CREATE_AH, create_ah, false) \
+    X(CREATE_CHANNEL, create_channel, true) \
+    X(CREATE_CQ, create_cq, false) \
+    X(RESIZE_CQ, resize_cq, false) \
+    X(ARM_CQ, arm_cq, false) \
+    X(POLL_CQ, poll_cq, false) \
+    X(EXPLAIN, explain, false) \
+    X(CREATE_SRQ, create_srq, false) \
+    X(MODIFY_SRQ, modify_srq, false) \
+    X(QUERY_SRQ, query_srq, false) \
+    X(CREATE_QP, create_qp, false) \
+    X(OPEN_QP, open_qp, false) \
+    X(MODIFY_QP, modify_qp, false) \
+    X(QUERY_QP, query_qp, false) \
+    X(ATTACH_MCAST, attach_mcast, false) \
+    X(DETACH_MCAST, detach_mcast, false) \
+    X(POST_SEND, post_send, false) \
+    X(POST_RECV, post_recv, false) \
+    X(ATTACH_WAKE_PAGE, attach_wake_page, true) \
+    X(KICK_QUEUE, kick_queue, false)
+/* clang-format on */
 
-int serve_list_devices(struct call *call, const Verbsd__Page *request);
-int serve_open_device(struct call *call, const Verbsd__OpenDevice *request);
-int serve_query_device(struct call *call, const Verbsd__Target *request);
-int serve_query_port(struct call *call, const Verbsd__QueryPort *request);
-int serve_query_gid(struct call *call, const Verbsd__QueryPort *request);
-int serve_query_pkey(struct call *call, const Verbsd__QueryPort *request);
+#define DECLARE_HANDLER(CASE, name, takes)                                                         \
+    int serve_##name(struct call *call, const __typeof__(*((Verbsd__Request *)0)->name) *request);
+VERB_REQUESTS(DECLARE_HANDLER)
 
-int serve_share_buffer(struct call *call, const Verbsd__Empty *request);
-int serve_share_file(struct call *call, const Verbsd__Empty *request);
-int serve_share_address_space(struct call *call, const Verbsd__Empty *request);
-int serve_alloc_pd(struct call *call, const Verbsd__Target *request);
-int serve_reg_mr(struct call *call, const Verbsd__RegMr *request);
-int serve_reg_range(struct call *call, const Verbsd__RegRange *request);
-int serve_exchange_keys(struct call *call, const Verbsd__ExchangeKeys *request);
-int serve_read_mr(struct call *call, const Verbsd__ReadMr *request);
-int serve_write_mr(struct call *call, const Verbsd__WriteMr *request);
-int serve_alloc_mw(struct call *call, const Verbsd__AllocMw *request);
-int serve_open_xrcd(struct call *call, const Verbsd__OpenXrcd *request);
-int serve_create_ah(struct call *call, const Verbsd__CreateAh *request);
-
-int serve_create_channel(struct call *call, const Verbsd__Target *request);
-int serve_create_cq(struct call *call, const Verbsd__CreateCq *request);
-int serve_resize_cq(struct call *call, const Verbsd__ResizeCq *request);
-int serve_arm_cq(struct call *call, const Verbsd__ArmCq *request);
-int serve_poll_cq(struct call *call, const Verbsd__PollCq *request);
-int serve_explain(struct call *call, const Verbsd__Explain *request);
-
-int serve_create_srq(struct call *call, const Verbsd__CreateSrq *request);
-int serve_modify_srq(struct call *call, const Verbsd__ModifySrq *request);
-int serve_query_srq(struct call *call, const Verbsd__Target *request);
-int serve_create_qp(struct call *call, const Verbsd__CreateQp *request);
-int serve_open_qp(struct call *call, const Verbsd__OpenQp *request);
-int serve_modify_qp(struct call *call, const Verbsd__ModifyQp *request);
-int serve_query_qp(struct call *call, const Verbsd__Target *request);
-int serve_attach_mcast(struct call *call, const Verbsd__Multicast *request);
-int serve_detach_mcast(struct call *call, const Verbsd__Multicast *request);
-
-int serve_post_send(struct call *call, const Verbsd__PostSend *request);
-int serve_post_recv(struct call *call, const Verbsd__PostRecv *request);
-int serve_attach_wake_page(struct call *call, const Verbsd__Extent *request);
-int serve_kick_queue(struct call *call, const Verbsd__Target *request);
+/* Holds a tenant to its GID indexes and traffic classes: -EACCES. */
+int check_tenant_address(const struct client *client, const struct ibv_ah_attr *address,
+                         struct error *error);
+/* Moves the QP's last completions to its CQs, and drops them from those that have no Ring. */
+void qp_purge_completions(struct qp *qp);
