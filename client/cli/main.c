@@ -1,5 +1,5 @@
 /* verbsctl's command line. */
-#include "client/cli/command.h"
+#include "client/cli/common/session.h"
 #include "proto/frame.h"
 #include "util/macros.h"
 
@@ -14,7 +14,7 @@
 #define COMMON_OPTIONS (OPTION_SOCKET | OPTION_HELP | OPTION_VERSION)
 /* getopt_long() gives an option's index plus this, to stay clear of its own codes. */
 #define FIRST_OPTION_CODE 256
-#define CARRY_ON (-1)
+#define CONTINUE (-1)
 
 static const struct command *const commands[] = {
     &devices_command, &tree_command,   &status_command,   &watch_command, &metrics_command,
@@ -83,7 +83,7 @@ static bool parse_user(const char *text, uid_t *uid)
     return entry;
 }
 
-/* Returns CARRY_ON or an exit status, as does parse_options(). */
+/* Returns CONTINUE or an exit status, as does parse_options(). */
 static int take_option(const struct command *command, enum option_bit bit, const char *value,
                        struct arguments *arguments)
 {
@@ -116,7 +116,7 @@ static int take_option(const struct command *command, enum option_bit bit, const
     default:
         break;
     }
-    return CARRY_ON;
+    return CONTINUE;
 }
 
 /* With no `command`, parses what stands before the command's name. */
@@ -125,7 +125,7 @@ static int parse_options(const struct command *command, char **words, struct arg
     unsigned offered = COMMON_OPTIONS | (command ? command->options : 0);
     const char *letters = !command || command->runs_program ? "+:h" : ":h";
     struct option known[ARRAY_SIZE(options) + 1] = {0};
-    int count = 0, code, status = CARRY_ON;
+    int count = 0, code, status = CONTINUE;
 
     for (int i = 0, used = 0; i < (int)ARRAY_SIZE(options); i++)
         if (offered & options[i].bit)
@@ -136,7 +136,7 @@ static int parse_options(const struct command *command, char **words, struct arg
         count++;
 
     optind = 0;
-    while (status == CARRY_ON && (code = getopt_long(count, words, letters, known, NULL)) != -1) {
+    while (status == CONTINUE && (code = getopt_long(count, words, letters, known, NULL)) != -1) {
         if (code >= FIRST_OPTION_CODE)
             status = take_option(command, options[code - FIRST_OPTION_CODE].bit, optarg, arguments);
         else if (code == 'h')
@@ -164,9 +164,10 @@ static int run_command_line(char **words)
 {
     struct arguments arguments = {0};
     const struct command *command;
+    struct verbsd *session;
     int status = parse_options(NULL, words, &arguments);
 
-    if (status != CARRY_ON)
+    if (status != CONTINUE)
         return status;
     if (!arguments.operands[0])
         return fail_usage("a command is missing");
@@ -175,11 +176,17 @@ static int run_command_line(char **words)
         return fail_usage("unknown command '%s'", arguments.operands[0]);
 
     status = parse_options(command, arguments.operands, &arguments);
-    if (status != CARRY_ON)
+    if (status != CONTINUE)
         return status;
     if (!command->operands && arguments.operands[0])
         return fail_usage("unexpected argument '%s'", arguments.operands[0]);
-    return command->run(&arguments);
+    status = command->run ? command->run(&arguments) : EXIT_SUCCESS;
+    if (status != EXIT_SUCCESS || !command->run_connected)
+        return status;
+    session = session_open(arguments.socket);
+    status = session ? command->run_connected(session, &arguments) : EXIT_FAILURE;
+    verbsd_disconnect(session);
+    return status;
 }
 
 int main(int argc, char **argv)

@@ -1,0 +1,85 @@
+/*
+ * What every command is given: its arguments, verbsctl's own connection, and the requests that look
+ * at the daemon. A call that fails has printed why, and returns false or NULL.
+ */
+#pragma once
+
+#include "client/cli/common/output.h"
+#include "client/lib/rpc.h"
+
+/* How long verbsctl waits for the daemon to answer, or to do what it must. */
+#define ANSWER_TIMEOUT_MS 30000
+
+enum option_bit {
+    OPTION_JSON = 1 << 0,
+    OPTION_PID = 1 << 1,
+    OPTION_USER = 1 << 2,
+    OPTION_DEVICE = 1 << 3,
+    OPTION_PRIVATE = 1 << 4,
+    OPTION_EXPLAIN = 1 << 5,
+    OPTION_ZERO_COPY = 1 << 6,
+    /* Every command takes the rest. */
+    OPTION_SOCKET = 1 << 7,
+    OPTION_HELP = 1 << 8,
+    OPTION_VERSION = 1 << 9,
+};
+
+struct arguments {
+    unsigned given;     /* enum option_bit */
+    const char *socket; /* NULL for $VERBSD_SOCKET or the default */
+    const char *device;
+    uint32_t pid;
+    uid_t uid;
+    char **operands; /* Ends in NULL. */
+};
+
+struct command {
+    const char *name;
+    const char *operands; /* For the usage line; NULL if it takes none. */
+    const char *summary;  /* One line. */
+    const char *details;  /* Whole lines for its --help, or NULL. */
+    unsigned options;     /* enum option_bit */
+    bool runs_program;    /* The first operand ends the options. */
+    /* Each returns an exit status, and either may be NULL. `run` comes first, and must succeed. */
+    int (*run)(const struct arguments *arguments);
+    int (*run_connected)(struct verbsd *session, const struct arguments *arguments);
+};
+
+extern const struct command devices_command, kick_command, metrics_command, reload_command,
+    run_command, selftest_command, status_command, tree_command, watch_command;
+
+/* All pages of a list. `items` point into `pages`. Empty when zeroed, and after a failure. */
+struct listing {
+    void **items;
+    size_t count, capacity;
+    Verbsd__Reply **pages;
+    size_t page_count;
+};
+
+void listing_clear(struct listing *listing);
+
+/* End it with verbsd_disconnect(). */
+struct verbsd *session_open(const char *socket_path);
+
+/* Those that match --pid and --user, in order of id, without the asking connection. */
+bool session_list_clients(struct verbsd *session, const struct arguments *filter,
+                          struct listing *clients);
+/* A client that has gone meanwhile has none. */
+bool session_list_objects(struct verbsd *session, uint64_t client, struct listing *objects);
+bool session_list_devices(struct verbsd *session, struct listing *devices);
+
+bool client_matches(const Verbsd__Client *client, const struct arguments *filter);
+
+/* Gives `report` the totals and the accounts in sight. Returns the exit status. */
+int session_report(struct verbsd *session,
+                   void (*report)(const Verbsd__Status *status, const struct listing *accounts));
+
+struct ports {
+    unsigned count;                       /* 0 after a failure */
+    struct ibv_port_attr attr[UINT8_MAX]; /* Port 1 is first. */
+};
+
+/* Opens the device for a moment. It prints nothing: errors are as in verbsd.h. */
+int ports_query(struct verbsd *session, const char *device, struct ports *ports);
+
+const char *port_link_name(const struct ibv_port_attr *port);
