@@ -21,8 +21,8 @@
  *   1. A full fence. The daemon clears a `watched`, fences, and looks for work once more, so one of
  *      the two sees the other's write.
  *   2. If the ring's `watched` is 0: set it to 1, put the queue's handle in the next slot of the
- * wake page's `kicks` (going round, in order; release order), and fence again. If that slot is not
- * 0, leave it and send the request `kick_queue` instead.
+ *      wake page's `kicks` (going round, in order; release order), and fence again. If that slot
+ *      is not 0, leave it and send the request `kick_queue` instead.
  *   3. If the wake page's `watched` is 0: set it to 1 and add 1 to the eventfd.
  *
  * Arming. The client ORs a RING_ARMED_* bit into the CQ's `armed`, and fences before it polls. The

@@ -1,5 +1,6 @@
 /* The process that stops a run's private daemon and removes its folder. */
 #include "client/cli/run/parts.h"
+#include "proto/handle.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,26 +24,15 @@
 #define CONFIG_NAME "/verbsd.conf"
 #define STOP_WAIT_S 10
 
+#define NO_LIMIT_ON_KIND(KIND, name, ...) name "s = unlimited\n"
+
 static const char no_limits[] = "connections = unlimited\n"
-                                "contexts = unlimited\n"
-                                "buffers = unlimited\n"
-                                "pds = unlimited\n"
-                                "mrs = unlimited\n"
-                                "mws = unlimited\n"
-                                "channels = unlimited\n"
-                                "cqs = unlimited\n"
-                                "xrcds = unlimited\n"
-                                "ahs = unlimited\n"
-                                "srqs = unlimited\n"
-                                "qps = unlimited\n"
-                                "cm_channels = unlimited\n"
-                                "cm_ids = unlimited\n"
                                 "multicast_groups = unlimited\n"
                                 "registered_bytes = unlimited\n"
                                 "queue_bytes = unlimited\n"
                                 "mappings = unlimited\n"
                                 "descriptors = unlimited\n"
-                                "reply_bytes = unlimited\n";
+                                "reply_bytes = unlimited\n" KINDS(NO_LIMIT_ON_KIND);
 
 /* What the supervisor and the daemon start from. */
 struct launch {

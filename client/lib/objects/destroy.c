@@ -4,6 +4,10 @@
 
 #include <poll.h>
 
+/* struct verbsd_destroyed counts by the daemon's numbers. */
+#define CHECK_KIND(KIND, ...) static_assert((int)KIND_##KIND == VERBSD_KIND_##KIND, "as verbsd.h");
+KINDS(CHECK_KIND)
+
 struct cascade {
     struct verbsd *connection;
     struct list cqs_to_purge;
