@@ -170,15 +170,6 @@ static int open_sockets(struct error *error)
     return result;
 }
 
-static int prepare_process(struct error *error)
-{
-    int result = settings_measure_process(error);
-
-    if (result == 0 && !uv_default_loop())
-        return refuse(error, EMFILE, "cannot start the event loop: %m");
-    return result;
-}
-
 static int start(struct error *error)
 {
     int result;
@@ -239,7 +230,10 @@ int main(int count, char **arguments)
         config_free(config);
         return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    if (prepare_process(&error) < 0) {
+    result = settings_measure_process(&error);
+    if (result == 0 && !uv_default_loop())
+        result = refuse(&error, EMFILE, "cannot start the event loop: %m");
+    if (result < 0) {
         log_write(LOG_ERR, NULL, "%s", error.text);
         config_free(config);
         return EXIT_FAILURE;

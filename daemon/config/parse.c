@@ -284,7 +284,7 @@ static int sections_finish(struct config *config, struct error *error)
     struct section *section;
     int result = 0;
 
-    for (enum section_kind kind = 0; !section_types[kind].parse_name; kind++) {
+    for (enum section_kind kind = 0; kind < SECTION_USER; kind++) {
         result = find_or_add(config, kind, (struct item){.text = ""}, &section, error);
         if (result < 0)
             return result;

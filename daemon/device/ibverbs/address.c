@@ -69,7 +69,7 @@ int ibverbs_create_ah(struct device_pd *pd, const struct ibv_ah_attr *attr, stru
             return result;
         return ibverbs_explain(pd->context->device, result, error, "create the address handle");
     }
-    ibverbs_object_add(context, &ah->object, IBVERBS_AH);
+    ibverbs_object_add(context, &ah->object, KIND_AH);
     ah->base.context = pd->context;
     *made = &ah->base;
     return 0;

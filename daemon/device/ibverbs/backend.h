@@ -11,6 +11,7 @@
 #include "daemon/base/keymap.h"
 #include "daemon/device/device.h"
 #include "daemon/device/ibverbs/driver.h"
+#include "proto/handle.h"
 #include "proto/work.h"
 #include "util/list.h"
 
@@ -25,23 +26,10 @@
 #define STANDARD_QP_ATTRIBUTES ((IBV_QP_DEST_QPN << 1) - 1U)
 #define REMOTE_ACCESS (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
 
-/* In an order in which they can be destroyed. */
-enum ibverbs_kind {
-    IBVERBS_MW,
-    IBVERBS_QP,
-    IBVERBS_AH,
-    IBVERBS_SRQ,
-    IBVERBS_CQ,
-    IBVERBS_MR,
-    IBVERBS_XRCD,
-    IBVERBS_PD,
-    IBVERBS_KIND_COUNT,
-};
-
 /* The first member of every object, so freeing it frees the object. */
 struct ibverbs_object {
     struct list link; /* in context->objects */
-    enum ibverbs_kind kind;
+    enum kind kind;
     union {
         void *any;
         struct ibv_mw *mw;
@@ -79,7 +67,7 @@ struct ibverbs_context {
     struct ibv_context *verbs;
     struct ibv_comp_channel *channel; /* of all its CQs */
     struct ibv_device_attr_ex attributes;
-    struct list objects[IBVERBS_KIND_COUNT];
+    struct list objects[KIND_COUNT];
     struct ibverbs_substitute substitute;
     _Atomic bool gone;
     bool told_gone;
@@ -198,7 +186,7 @@ int ibverbs_explain(const struct device *device, int code, struct error *error, 
 int ibverbs_explain_registration(const struct device *device, int code, uint64_t length,
                                  struct error *error);
 void ibverbs_object_add(struct ibverbs_context *context, struct ibverbs_object *object,
-                        enum ibverbs_kind kind);
+                        enum kind kind);
 /* Destroys libibverbs' object, if that is still there, and leaves the backend's. */
 int ibverbs_object_release(struct ibverbs_context *context, struct ibverbs_object *object,
                            struct error *error);
@@ -210,11 +198,10 @@ int ibverbs_object_destroy(struct device_context *context, struct ibverbs_object
 /* tracking.c. Without memory nothing is tracked, and the completion keeps the device's status. */
 struct ibverbs_tracked *ibverbs_tracked_new(uint64_t wr_id, enum ibv_wc_status status,
                                             const char *reason);
-/* Frees `tracked` and returns false if it cannot be added. */
-bool ibverbs_track(struct ibverbs_context *context, struct ibverbs_tracker *tracker,
-                   struct ibverbs_tracked *tracked);
-void ibverbs_track_failure(struct ibverbs_context *context, struct ibverbs_tracker *tracker,
-                           uint64_t wr_id, enum ibv_wc_status status, const char *reason);
+/* `status` is IBV_WC_SUCCESS but for a substitute. */
+struct ibverbs_tracked *ibverbs_track(struct ibverbs_context *context,
+                                      struct ibverbs_tracker *tracker, uint64_t wr_id,
+                                      enum ibv_wc_status status, const char *reason);
 /* Stops tracking a request, whose record the caller frees. NULL if it was not tracked. */
 struct ibverbs_tracked *ibverbs_untrack(struct ibverbs_context *context, uint64_t wr_id);
 void ibverbs_tracker_clear(struct ibverbs_context *context, struct ibverbs_tracker *tracker);

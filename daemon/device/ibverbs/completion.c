@@ -89,7 +89,7 @@ int ibverbs_create_cq(struct device_context *base, const struct device_cq_attr *
     cq->base = (struct device_cq){base, user};
     list_init(&cq->refused);
     list_init(&cq->reported);
-    ibverbs_object_add(context, &cq->object, IBVERBS_CQ);
+    ibverbs_object_add(context, &cq->object, KIND_CQ);
     *made = &cq->base;
     return 0;
 }

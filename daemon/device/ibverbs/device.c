@@ -87,19 +87,19 @@ static void discard(struct ibverbs_context *context, struct ibverbs_object *obje
         object->any = NULL;
 
     switch (object->kind) {
-    case IBVERBS_MW:
+    case KIND_MW:
         ibverbs_dealloc_mw(&((struct ibverbs_mw *)object)->base, &ignored);
         break;
-    case IBVERBS_QP:
+    case KIND_QP:
         ibverbs_destroy_qp(&((struct ibverbs_qp *)object)->base, &ignored);
         break;
-    case IBVERBS_SRQ:
+    case KIND_SRQ:
         ibverbs_destroy_srq(&((struct ibverbs_srq *)object)->base, &ignored);
         break;
-    case IBVERBS_CQ:
+    case KIND_CQ:
         ibverbs_destroy_cq(&((struct ibverbs_cq *)object)->base, &ignored);
         break;
-    case IBVERBS_MR:
+    case KIND_MR:
         ibverbs_dereg_mr(&((struct ibverbs_mr *)object)->base, &ignored);
         break;
     default:
@@ -109,10 +109,12 @@ static void discard(struct ibverbs_context *context, struct ibverbs_object *obje
 
 static void close_context(struct device_context *base)
 {
+    static const enum kind order[] = {KIND_MW, KIND_QP, KIND_AH,   KIND_SRQ,
+                                      KIND_CQ, KIND_MR, KIND_XRCD, KIND_PD};
     struct ibverbs_context *context = context_of(base);
 
-    for (int kind = 0; kind < IBVERBS_KIND_COUNT; kind++)
-        list_for_each_safe (object, &context->objects[kind], struct ibverbs_object, link)
+    for (size_t i = 0; i < ARRAY_SIZE(order); i++)
+        list_for_each_safe (object, &context->objects[order[i]], struct ibverbs_object, link)
             discard(context, object);
     ibverbs_substitute_deinit(&context->substitute);
     if (context->channel) {
@@ -139,7 +141,7 @@ static int open_context(struct device *base, struct share *owner, const struct d
         return refuse_no_memory(error);
     context->base = (struct device_context){.device = base, .host = host, .user = user};
     context->driver = device->driver;
-    for (int kind = 0; kind < IBVERBS_KIND_COUNT; kind++)
+    for (int kind = 0; kind < KIND_COUNT; kind++)
         list_init(&context->objects[kind]);
 
     result = verbs_create(context->verbs, ibv_open_device(device->verbs));
@@ -204,10 +206,8 @@ static int query_pkey(struct device_context *base, uint8_t port, uint32_t index,
     return ibverbs_explain(base->device, result, error, "read P_Key %u of port %u", index, port);
 }
 
-static void listing_release(struct ibverbs_listing *listing)
+static void listing_free(struct ibverbs_listing *listing)
 {
-    if (--listing->references > 0)
-        return;
     ibv_free_device_list(listing->devices);
     free(listing);
 }
@@ -216,7 +216,8 @@ static void release(struct device *base)
 {
     struct ibverbs_device *device = container_of(base, struct ibverbs_device, base);
 
-    listing_release(device->listing);
+    if (--device->listing->references == 0)
+        listing_free(device->listing);
     free(device);
 }
 
@@ -258,7 +259,6 @@ static struct device *device_new(struct ibverbs_listing *listing, struct ibv_dev
     base = &device->base;
     device->verbs = verbs;
     device->listing = listing;
-    listing->references++;
     device->driver = ibverbs_identify(&now, base->driver, sizeof(base->driver));
 
     base->ops = &operations;
@@ -284,7 +284,7 @@ static struct device **devices_new(struct ibverbs_listing *listing, int count)
         if (devices[made])
             continue;
         while (made-- > 0)
-            release(devices[made]);
+            free(container_of(devices[made], struct ibverbs_device, base));
         free(devices);
         return NULL;
     }
@@ -307,8 +307,10 @@ int ibverbs_scan(struct device ***devices, struct error *error)
         return refuse(error, -result, "cannot list the RDMA devices: %s", strerror(-result));
     }
 
-    listing->references = 1;
+    listing->references = (unsigned)count;
     *devices = count > 0 ? devices_new(listing, count) : NULL;
-    listing_release(listing);
-    return count > 0 && !*devices ? refuse_no_memory(error) : count;
+    if (*devices)
+        return count;
+    listing_free(listing);
+    return count > 0 ? refuse_no_memory(error) : 0;
 }

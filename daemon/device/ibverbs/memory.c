@@ -22,7 +22,7 @@ int ibverbs_alloc_pd(struct device_context *base, struct device_pd **made, struc
         free(pd);
         return ibverbs_explain(base->device, result, error, "allocate a PD");
     }
-    ibverbs_object_add(context, &pd->object, IBVERBS_PD);
+    ibverbs_object_add(context, &pd->object, KIND_PD);
     pd->base = (struct device_pd){base, context->driver->largest_page,
                                   context->driver->page_within_length};
     *made = &pd->base;
@@ -65,7 +65,7 @@ int ibverbs_open_xrcd(struct device_context *base, const struct device_xrcd_attr
         free(xrcd);
         return explain_xrcd(base->device, attr, result, error);
     }
-    ibverbs_object_add(context, &xrcd->object, IBVERBS_XRCD);
+    ibverbs_object_add(context, &xrcd->object, KIND_XRCD);
     xrcd->base.context = base;
     *made = &xrcd->base;
     return 0;
@@ -124,7 +124,7 @@ int ibverbs_reg_mr(struct device_pd *pd, const struct device_mr_attr *attr, stru
         free(mr);
         return refuse_no_memory(error);
     }
-    ibverbs_object_add(context, &mr->object, IBVERBS_MR);
+    ibverbs_object_add(context, &mr->object, KIND_MR);
     *made = &mr->base;
     return 0;
 }

@@ -85,14 +85,13 @@ int ibverbs_explain_registration(const struct device *device, int code, uint64_t
                   device->name, length, (uintmax_t)limit.rlim_cur);
 }
 
-static const char *const kind_names[IBVERBS_KIND_COUNT] = {
-    [IBVERBS_MW] = "window",       [IBVERBS_QP] = "QP", [IBVERBS_AH] = "address handle",
-    [IBVERBS_SRQ] = "SRQ",         [IBVERBS_CQ] = "CQ", [IBVERBS_MR] = "region",
-    [IBVERBS_XRCD] = "XRC domain", [IBVERBS_PD] = "PD",
+static const char *const kind_names[KIND_COUNT] = {
+    [KIND_MW] = "window", [KIND_QP] = "QP",     [KIND_AH] = "address handle", [KIND_SRQ] = "SRQ",
+    [KIND_CQ] = "CQ",     [KIND_MR] = "region", [KIND_XRCD] = "XRC domain",   [KIND_PD] = "PD",
 };
 
 void ibverbs_object_add(struct ibverbs_context *context, struct ibverbs_object *object,
-                        enum ibverbs_kind kind)
+                        enum kind kind)
 {
     object->kind = kind;
     list_append(&context->objects[kind], &object->link);
@@ -101,19 +100,19 @@ void ibverbs_object_add(struct ibverbs_context *context, struct ibverbs_object *
 static int destroy_verbs_object(const struct ibverbs_object *object)
 {
     switch (object->kind) {
-    case IBVERBS_MW:
+    case KIND_MW:
         return ibv_dealloc_mw(object->mw);
-    case IBVERBS_QP:
+    case KIND_QP:
         return ibv_destroy_qp(object->qp);
-    case IBVERBS_AH:
+    case KIND_AH:
         return ibv_destroy_ah(object->ah);
-    case IBVERBS_SRQ:
+    case KIND_SRQ:
         return ibv_destroy_srq(object->srq);
-    case IBVERBS_CQ:
+    case KIND_CQ:
         return ibv_destroy_cq(object->cq);
-    case IBVERBS_MR:
+    case KIND_MR:
         return ibv_dereg_mr(object->mr);
-    case IBVERBS_XRCD:
+    case KIND_XRCD:
         return ibv_close_xrcd(object->xrcd);
     default:
         return ibv_dealloc_pd(object->pd);

@@ -64,7 +64,7 @@ static bool replace_refused(struct ibverbs_qp *qp, struct ibv_send_wr *request, 
         fail_directly(qp, request->wr_id, status, why.text);
         return false;
     }
-    ibverbs_track_failure(context, &qp->tracker, request->wr_id, status, why.text);
+    ibverbs_track(context, &qp->tracker, request->wr_id, status, why.text);
     return true;
 }
 
@@ -130,7 +130,7 @@ int ibverbs_post_failure(struct device_qp *base, uint64_t wr_id, enum ibv_wc_sta
 
     if (!qp->bypassed && ibverbs_substitute_send(qp, request, request->sg_list)) {
         commit(&context->batch, request);
-        ibverbs_track_failure(context, &qp->tracker, wr_id, status, reason);
+        ibverbs_track(context, &qp->tracker, wr_id, status, reason);
     } else {
         ibverbs_submit_batch(context);
         fail_directly(qp, wr_id, status, reason);
@@ -262,7 +262,7 @@ static int post_receive(struct ibverbs_context *context, const struct ibverbs_ob
                         struct ibverbs_tracker *tracker, const struct device_recv_wr *wr,
                         struct error *error)
 {
-    bool shared = queue->kind == IBVERBS_SRQ;
+    bool shared = queue->kind == KIND_SRQ;
     struct ibv_sge sges[BATCH_SGES];
     struct ibv_recv_wr request = {.wr_id = wr->wr_id, .sg_list = sges, .num_sge = 1}, *refused;
     struct error why;
@@ -277,7 +277,7 @@ static int post_receive(struct ibverbs_context *context, const struct ibverbs_ob
     result = verbs_status(shared ? ibv_post_srq_recv(queue->srq, &request, &refused)
                                  : ibv_post_recv(queue->qp, &request, &refused));
     if (result == 0 && count < 0)
-        ibverbs_track_failure(context, tracker, wr->wr_id, IBV_WC_LOC_PROT_ERR, why.text);
+        ibverbs_track(context, tracker, wr->wr_id, IBV_WC_LOC_PROT_ERR, why.text);
     return ibverbs_explain(context->base.device, result, error, "post the receive");
 }
 

@@ -71,7 +71,7 @@ static int wrap(struct ibverbs_context *context, struct ibv_qp *verbs, struct de
     qp->send_cq = send_cq ? cq_of(send_cq) : NULL;
     list_init(&qp->tracker.requests);
     list_init(&qp->windows);
-    ibverbs_object_add(context, &qp->object, IBVERBS_QP);
+    ibverbs_object_add(context, &qp->object, KIND_QP);
     *made = &qp->base;
     return 0;
 }
@@ -245,7 +245,7 @@ int ibverbs_create_srq(const struct device_srq_attr *attr, void *user, struct de
                                attr->limits.max_wr);
     }
     list_init(&srq->tracker.requests);
-    ibverbs_object_add(context_of(base), &srq->object, IBVERBS_SRQ);
+    ibverbs_object_add(context_of(base), &srq->object, KIND_SRQ);
     *made = &srq->base;
     return 0;
 }

@@ -32,29 +32,23 @@ struct ibverbs_tracked *ibverbs_tracked_new(uint64_t wr_id, enum ibv_wc_status s
     return tracked;
 }
 
-bool ibverbs_track(struct ibverbs_context *context, struct ibverbs_tracker *tracker,
-                   struct ibverbs_tracked *tracked)
+struct ibverbs_tracked *ibverbs_track(struct ibverbs_context *context,
+                                      struct ibverbs_tracker *tracker, uint64_t wr_id,
+                                      enum ibv_wc_status status, const char *reason)
 {
-    struct ibverbs_tracked **found = tsearch(tracked, &context->tracked, compare_ids);
+    struct ibverbs_tracked *tracked =
+        ibverbs_tracked_new(wr_id, status, tracker->reasons < MAX_REASONS ? reason : NULL);
+    struct ibverbs_tracked **found =
+        tracked ? tsearch(tracked, &context->tracked, compare_ids) : NULL;
 
     if (!found || *found != tracked) {
         free(tracked);
-        return false;
+        return NULL;
     }
     tracked->tracker = tracker;
     tracker->reasons += tracked->reason[0] != '\0';
     list_append(&tracker->requests, &tracked->link);
-    return true;
-}
-
-void ibverbs_track_failure(struct ibverbs_context *context, struct ibverbs_tracker *tracker,
-                           uint64_t wr_id, enum ibv_wc_status status, const char *reason)
-{
-    struct ibverbs_tracked *tracked =
-        ibverbs_tracked_new(wr_id, status, tracker->reasons < MAX_REASONS ? reason : NULL);
-
-    if (tracked)
-        ibverbs_track(context, tracker, tracked);
+    return tracked;
 }
 
 static void untrack(struct ibverbs_context *context, struct ibverbs_tracked *tracked)

@@ -33,7 +33,7 @@ int ibverbs_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_
         free(window);
         return refuse_no_memory(error);
     }
-    ibverbs_object_add(context, &window->object, IBVERBS_MW);
+    ibverbs_object_add(context, &window->object, KIND_MW);
     *made = &window->base;
     return 0;
 }
@@ -194,8 +194,9 @@ static struct ibverbs_tracked *track(struct ibverbs_qp *qp, struct ibverbs_mw *w
 
     if (hidden && qp->send_cq->hidden >= qp->send_cq->spare)
         return NULL;
-    tracked = ibverbs_tracked_new(request->wr_id, IBV_WC_SUCCESS, NULL);
-    if (!tracked || !ibverbs_track(context_of(qp->base.context), &qp->tracker, tracked))
+    tracked = ibverbs_track(context_of(qp->base.context), &qp->tracker, request->wr_id,
+                            IBV_WC_SUCCESS, NULL);
+    if (!tracked)
         return NULL;
     tracked->window = window;
     tracked->qp = qp;
