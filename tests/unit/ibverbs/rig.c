@@ -89,7 +89,7 @@ int rig_open(void)
         .qp_failed = on_qp_failed,
     };
 
-    return rig.ops->open_context(rig.device, 1, &host, &rig.context, &rig.context, &rig.error);
+    return rig.ops->open_context(rig.device, NULL, &host, &rig.context, &rig.context, &rig.error);
 }
 
 struct device_mr *rig_region(struct device_pd *pd, uint64_t length, unsigned access)
