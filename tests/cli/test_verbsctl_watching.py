@@ -277,8 +277,8 @@ def test_kick_by_id_and_by_pid(daemon):
           Connection(daemon.socket) as bystander, client_process(daemon.socket) as pid):
         assert daemon.ctl("kick", first.id, f"client:{second.id}").stdout.count("\n") == 2
         for kicked in (first, second):
-            (farewell,) = kicked.replies_until_closed()
-            assert farewell.error and farewell.reason
+            (last_reply,) = kicked.replies_until_closed()
+            assert last_reply.error and last_reply.reason
         assert daemon.ctl("kick", "--pid", pid).stdout.count("\n") == 1
         await_alone(bystander)
 

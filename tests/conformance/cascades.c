@@ -97,6 +97,6 @@ CASE(traffic_stops_with_the_cascade)
     GIVES(6, destroy(far, far->context.id));
     memset(far->memory, 0, MEMORY_SIZE);
     memset(far->expected, 0, MEMORY_SIZE);
-    settle();
+    let_device_work();
     GIVES(6, destroy(near, near->context.id));
 }

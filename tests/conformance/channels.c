@@ -23,7 +23,7 @@ static void expect_silence(struct peer *peer)
 {
     verbsd_cq cq;
 
-    settle();
+    let_device_work();
     assert_false(is_readable(peer->channel.fd, 0));
     GIVES(-EAGAIN, verbsd_get_cq_event(peer->connection, peer->channel, 0, &cq, NULL));
 }
@@ -109,9 +109,9 @@ static uint64_t leave_unpolled(unsigned flags)
     uint64_t wr_id = send_to_far(flags);
 
     /* A resize first collects the device's completions, and what they count for must outlast it. */
-    settle();
+    let_device_work();
     OK(verbsd_resize_cq(far->connection, far->cq, CQ_DEPTH));
-    settle();
+    let_device_work();
     return wr_id;
 }
 
@@ -165,7 +165,7 @@ CASE(solicited_arming_passes_over_other_completions)
     connect_new(IBV_QPT_RC);
     solicited = leave_unpolled(IBV_SEND_SOLICITED);
     post(far, 0, 0, WR(RDMA_WRITE));
-    settle();
+    let_device_work();
     GIVES(1, poll_one(far, solicited));
     arm(far, true);
     expect_silence(far);

@@ -35,7 +35,7 @@ static void complete_writes(int first, int count)
                             &WR(RDMA_WRITE, .wr_id = i, .send_flags = IBV_SEND_SIGNALED), NULL));
     post_as_is(near, WR(SEND));
     RECEIVES(far, wr_id, 0);
-    settle();
+    let_device_work();
 }
 
 static void expect_writes(int first, int count)

@@ -241,7 +241,7 @@ CASE(a_cascade_goes_through_an_unsignaled_bind)
 
     connect_new(IBV_QPT_RC);
     OK(verbsd_bind_mw(far->connection, far->qp, &bind, 1, 0));
-    settle();
+    let_device_work();
     write_through(bind.mw.rkey, 0, 8, IBV_WC_SUCCESS);
     GIVES(2, destroy(far, far->mr.id));
     NO_COMPLETION(far);

@@ -154,7 +154,7 @@ CASE(a_target_outlives_its_maker_until_its_last_holder_goes)
     OK(verbsd_open_qp(third->connection, joined, number, &third->qp));
     assert_int_equal(third->qp.qp_num, number);
     close_peer(far);
-    settle();
+    let_device_work();
     assert_int_equal(state_of(third), IBV_QPS_RTR);
     deliver(third, srq, 0);
 

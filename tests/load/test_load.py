@@ -36,13 +36,13 @@ class Gauge:
 
     def sample(self, clients=0):
         with Connection(self.daemon.socket) as observer:
-            wait_until(lambda: self.has_settled(observer, clients), "the daemon to settle")
+            wait_until(lambda: self.is_idle(observer, clients), "the daemon to be idle")
             self.holdings = self.holdings or holdings(self.daemon)
             await_holdings(self.daemon, self.holdings)
         # Leaves out the program's text, and the clients' own memory.
         self.resident.append(memory_kib(self.daemon, "RssAnon"))
 
-    def has_settled(self, observer, clients):
+    def is_idle(self, observer, clients):
         """Whether the others have gone, and the workers have closed and unmapped what they had."""
         used = {name: usage.used for name, usage in observer.usage().items()}
         # Each client here has a socket, a doorbell, and a descriptor for each of these.

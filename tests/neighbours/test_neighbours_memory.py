@@ -7,7 +7,7 @@ import random
 import resource
 import struct
 
-from street import street
+from busy_daemon import busy_daemon
 
 from harness import wait_until
 from harness.load import memory_kib
@@ -43,7 +43,7 @@ class Rings:
         self.buffer = Buffer(end.connection, MIB)
         self.memory = self.buffer.memory
         self.doorbell = os.eventfd(0)
-        here.belongings.callback(os.close, self.doorbell)
+        here.bad_resources.callback(os.close, self.doorbell)
         end.connection.attach_wake_page(fd=self.doorbell, **self.buffer.extent())
         end.buffer = Buffer(end.connection, 3 * PAGE)
         end.buffer.memory[:] = b"G" * PAGE + bytes(PAGE) + b"G" * PAGE
@@ -96,7 +96,7 @@ def test_ring_entries_rewritten_while_they_are_read():
     # Of a send: opcode, flags, count, remote address, and the SGE's address, length and key.
     fields = [(Rings.SEND, offset) for offset in (4, 5, 6, 7, 24, 25, 64, 65, 72, 73, 75, 76)]
     fields += [(Rings.RECEIVE, offset) for offset in (6, 7, 16, 17, 24, 27)]
-    with street() as here:
+    with busy_daemon() as here:
         for ring, offset in fields:
             rings = Rings(here)
             rings.fill()
@@ -117,12 +117,12 @@ def test_ring_entries_rewritten_while_they_are_read():
         rings.kick()
         wait_until(lambda: rings.use().failures > failures)
         assert sends > Rings.DEPTH
-        here.assert_at_peace()
+        here.assert_others_are_served()
 
 
 def test_headers_and_the_wake_page_rewritten_while_they_are_read():
     chance = random.Random(2)
-    with street() as here:
+    with busy_daemon() as here:
         rings = Rings(here)
         handles = [0, rings.end.qp.handle, rings.end.cq, rings.end.pd, rings.buffer.handle]
         rings.fill()
@@ -139,12 +139,12 @@ def test_headers_and_the_wake_page_rewritten_while_they_are_read():
                 rings.fill()
                 here.good.advance(1)
         rings.assert_guards_intact()
-        here.assert_at_peace()
+        here.assert_others_are_served()
 
 
 def test_holes_punched_in_a_buffer_and_its_rings():
     size = 4 * MIB
-    with street() as here:
+    with busy_daemon() as here:
         rings, end = Rings(here), Endpoint(here.bad())
         end.buffer = Buffer(end.connection, 2 * size)
         connect_to_itself(end)
@@ -155,7 +155,7 @@ def test_holes_punched_in_a_buffer_and_its_rings():
             for memory in rings.memory, end.buffer.memory:
                 memory.madvise(mmap.MADV_REMOVE)
             assert end.completion().status == WcStatus.SUCCESS
-        here.assert_at_peace()
+        here.assert_others_are_served()
         # The daemon still has the same pages as the client.
         end.buffer.memory[:5] = b"again"
         write_to_itself(end, size, 5)
@@ -165,7 +165,7 @@ def test_holes_punched_in_a_buffer_and_its_rings():
 
 def test_pages_faulted_in_over_and_over_stay_within_the_quota():
     size = 16 * MIB
-    with street(f"registered_bytes = {size}") as here:
+    with busy_daemon(f"registered_bytes = {size}") as here:
         end = Endpoint(here.bad())
         connect_to_itself(end)
         # The good client goes on touching its own few megabytes.
@@ -180,11 +180,11 @@ def test_pages_faulted_in_over_and_over_stay_within_the_quota():
             wait_until(lambda: size // 1024 <= memory_kib(here.daemon, "RssShmem") <= allowed)
             end.connection.destroy(handle=end.mr.handle)
             here.good.advance(1)
-        here.assert_at_peace()
+        here.assert_others_are_served()
 
 
 def test_small_regions_do_not_keep_large_mappings():
-    with street() as here:
+    with busy_daemon() as here:
         end = Endpoint(here.bad())
         before = memory_kib(here.daemon, "VmSize")
         sparse = share_sparse(end.connection, 1 << 50)
@@ -194,11 +194,11 @@ def test_small_regions_do_not_keep_large_mappings():
             end.register(place | {"length": 1})
             end.connection.destroy(handle=large.handle)
         wait_until(lambda: (memory_kib(here.daemon, "VmSize") - before) * 1024 < 8 * GIB)
-        here.assert_at_peace()
+        here.assert_others_are_served()
 
 
 def test_address_space_counts_as_mappings():
-    with street("mappings = 8") as here:
+    with busy_daemon("mappings = 8") as here:
         end = Endpoint(here.bad())
         sparse = share_sparse(end.connection, 1 << 40)
         with refused(errno.EDQUOT, "'mappings'", "9 more"):
@@ -207,17 +207,17 @@ def test_address_space_counts_as_mappings():
 
 
 def test_a_user_out_of_mappings():
-    with street() as here:
+    with busy_daemon() as here:
         end = Endpoint(here.bad())
         scattered = [end.buffer.extent(0, PAGE)] * 1024
         with refused(errno.EDQUOT, "'mappings' of tenant bad"):
             for _ in range(16):
                 end.register(*scattered)
-        here.assert_at_peace()
+        here.assert_others_are_served()
 
 
 def test_the_daemon_out_of_address_space():
-    with street() as here:
+    with busy_daemon() as here:
         end = Endpoint(here.bad())
         extent = {"buffer": share_sparse(end.connection, 1 << 40), "offset": 0, "length": 4 * GIB}
         limits = resource.prlimit(here.daemon.pid, resource.RLIMIT_AS)
@@ -227,6 +227,6 @@ def test_the_daemon_out_of_address_space():
             with refused(errno.ENOMEM, "could not map"):
                 end.register(extent)
         assert end.connection.usage()["mappings"].used == 0
-        here.assert_at_peace()
+        here.assert_others_are_served()
         resource.prlimit(here.daemon.pid, resource.RLIMIT_AS, limits)
         end.register(extent)

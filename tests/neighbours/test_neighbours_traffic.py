@@ -3,7 +3,7 @@
 import errno
 
 import pytest
-from street import street
+from busy_daemon import busy_daemon
 
 from harness.load import load
 from harness.rpc import Connection, details, kind_name, refused
@@ -16,7 +16,7 @@ SECRET = b"secret!!"
 
 def victim(here):
     """A pair that holds a secret, and has a receive posted."""
-    near, far = (Endpoint(here.belongings.enter_context(Connection(here.daemon.socket)))
+    near, far = (Endpoint(here.bad_resources.enter_context(Connection(here.daemon.socket)))
                  for _ in range(2))
     near.connect(far)
     near.buffer.memory[:8] = SECRET
@@ -39,7 +39,7 @@ def aim(end, qp_num):
 
 
 def test_guessed_handles():
-    with street() as here, Connection(here.daemon.socket) as observer:
+    with busy_daemon() as here, Connection(here.daemon.socket) as observer:
         near, far = victim(here)
         guesser = here.bad()
         own = guesser.open_device(name="soft0").handle
@@ -60,7 +60,7 @@ def test_guessed_handles():
 
 
 def test_guessed_keys_and_qp_numbers():
-    with street() as here, Connection(here.daemon.socket) as observer:
+    with busy_daemon() as here, Connection(here.daemon.socket) as observer:
         near, far = victim(here)
         # No guess could be better than the right values.
         (listed,) = (details(item) for item in observer.listing("objects",
@@ -93,9 +93,9 @@ def test_guessed_keys_and_qp_numbers():
 
 @pytest.mark.parametrize("length, messages", [(8, 10000), (1 << 30, 1)], ids=["tiny", "1GiB"])
 def test_a_saturated_data_path(length, messages):
-    with street() as here, load(here.bad_socket, "saturate", length) as hog:
+    with busy_daemon() as here, load(here.bad_socket, "saturate", length) as hog:
         # Its queue is full from its first answer on, and it never lets up.
         hog.ask()
-        here.assert_at_peace()
+        here.assert_others_are_served()
         hog.advance(messages, timeout=120)
         here.good.advance()

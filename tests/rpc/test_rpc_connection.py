@@ -118,8 +118,8 @@ def test_listing_the_objects_of_nobody(client):
 def test_a_broken_frame_closes_that_connection_only(client, near, far, data):
     assert far.pd
     client.socket.sendall(data)
-    (farewell,) = client.replies_until_closed()
-    assert farewell.id == 0 and farewell.error and "frame" in farewell.reason
+    (last_reply,) = client.replies_until_closed()
+    assert last_reply.id == 0 and last_reply.error and "frame" in last_reply.reason
     assert far.connection.alloc_mw(pd=far.pd, type=1).handle
 
 

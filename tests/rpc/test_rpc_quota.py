@@ -72,7 +72,7 @@ def test_a_quota_is_hit_named_and_refunded(name):
             endpoint = Endpoint(client)
             handles, refusal = fill(lambda: make(client, endpoint))
             # A refused descriptor counts until a worker has closed it.
-            wait_until(lambda: observer.usage()[name].used <= limit, "the use to settle")
+            wait_until(lambda: observer.usage()[name].used <= limit, "the use to fall")
             usage = observer.usage()[name]
             assert (usage.limit, usage.refusals) == (limit, 1)
             assert usage.is_bytes or usage.used == limit

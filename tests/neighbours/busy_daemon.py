@@ -15,18 +15,18 @@ from harness.rpc import Connection
 LINGER_SECONDS = 600
 
 
-class Street:
+class BusyDaemon:
     def __init__(self, daemon, good, peers):
         self.daemon = daemon
         self.good = good
         self.bad_socket = tenant_socket(daemon, "bad")
         self.peers = peers  # of lingering sockets; they outlast the bad neighbour
-        self.belongings = contextlib.ExitStack()
+        self.bad_resources = contextlib.ExitStack()
 
     def bad(self, **options):
-        return self.belongings.enter_context(Connection(self.bad_socket, **options))
+        return self.bad_resources.enter_context(Connection(self.bad_socket, **options))
 
-    def assert_at_peace(self):
+    def assert_others_are_served(self):
         """The good client moves verified data and makes requests, and a new one can start."""
         self.good.advance()
         with load(self.daemon.socket, "steady") as newcomer:
@@ -58,14 +58,14 @@ class Street:
 
 
 @contextlib.contextmanager
-def street(quota="", **options):
+def busy_daemon(quota="", **options):
     """On leaving, the bad neighbour goes, and must leave nothing behind."""
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon(tenant_section("bad", quota), **options))
-        here = Street(daemon, stack.enter_context(load(daemon.socket, "steady")), stack)
+        here = BusyDaemon(daemon, stack.enter_context(load(daemon.socket, "steady")), stack)
         here.good.advance(1)
         before = holdings(daemon)
-        with here.belongings:
+        with here.bad_resources:
             yield here
         await_holdings(daemon, before)
         here.good.advance()
