@@ -163,6 +163,14 @@ class Endpoint:
         self.to_rtr(peer_qp_num)
         self.to_rts(**rts_attr)
 
+    def bring_up_ud(self, qkey: int = 0) -> None:
+        """Makes `qp` a new UD QP, in RTS."""
+        self.qp = self.create_qp(qp_type=QpType.UD)
+        self.modify(QpMask.PKEY_INDEX | QpMask.PORT | QpMask.QKEY, QpState.INIT, port_num=1,
+                    qkey=qkey)
+        self.modify(0, QpState.RTR)
+        self.modify(QpMask.SQ_PSN, QpState.RTS)
+
     def connect(self, peer: "Endpoint") -> None:
         """Brings both ends' `qp` to RTS. An end can be its own peer."""
         self.bring_up(peer.qp.number)

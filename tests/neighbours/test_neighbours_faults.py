@@ -12,7 +12,7 @@ import pytest
 from harness import Daemon, wait_until
 from harness.clients import tenant_section, tenant_socket
 from harness.rpc import Connection, EventSocket
-from harness.verbs import (PAGE, Access, Endpoint, Opcode, QpMask, QpState, QpType, SendFlag,
+from harness.verbs import (PAGE, Access, Endpoint, Opcode, SendFlag,
                            WcStatus)
 
 QKEY = 7
@@ -170,11 +170,7 @@ def test_the_last_wqe_event_follows_the_flush(hosts, slow, quick):
 
 def test_a_datagram_waits_for_its_receiver_alone(slow, quick):
     for end in slow, quick:
-        end.qp = end.create_qp(qp_type=QpType.UD)
-        end.modify(QpMask.PKEY_INDEX | QpMask.PORT | QpMask.QKEY, QpState.INIT, port_num=1,
-                   qkey=QKEY)
-        end.modify(0, QpState.RTR)
-        end.modify(QpMask.SQ_PSN, QpState.RTS)
+        end.bring_up_ud(QKEY)
     slow.post_recv(slow.sge(0, 48))
     ah = quick.connection.create_ah(pd=quick.pd, attr=quick.path()).handle
     quick.post_send(Opcode.SEND, quick.sge(0, 8), ah=ah, remote_qpn=slow.qp.number,
