@@ -12,8 +12,7 @@ import pytest
 from harness import Daemon, wait_until
 from harness.clients import tenant_section, tenant_socket
 from harness.rpc import Connection, EventSocket
-from harness.verbs import (PAGE, Access, Endpoint, Opcode, SendFlag,
-                           WcStatus)
+from harness.verbs import PAGE, Access, Endpoint, Opcode, SendFlag, WcStatus
 
 QKEY = 7
 
