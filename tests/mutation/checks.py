@@ -57,7 +57,7 @@ CHECKS = [
     Check("range->access & ~grant->access", SOFTWARE),
     Check("!range_fits(range->addr - grant->iova, range->length, grant->length)", SOFTWARE),
     Check("window->pd != pd", SOFTWARE),
-    Check("region->key != bind->region_key", SOFTWARE),
+    Check("region->key != send->region_key", SOFTWARE),
     Check("region->pd != pd", SOFTWARE),
     Check("!(region->access & IBV_ACCESS_MW_BIND)", SOFTWARE),
     Check("!(region->access & IBV_ACCESS_LOCAL_WRITE)", SOFTWARE),
