@@ -131,6 +131,11 @@ static void close_if_open(int fd)
         close(fd);
 }
 
+static void free_object(void *connection, struct object *object)
+{
+    object_free(connection, object);
+}
+
 void verbsd_disconnect(struct verbsd *connection)
 {
     bool inherited;
@@ -148,7 +153,7 @@ void verbsd_disconnect(struct verbsd *connection)
     pthread_mutex_unlock(&connection->lock);
 
     calls_abandon(connection);
-    objects_abandon(connection);
+    table_visit(&connection->table, free_object, connection);
     table_deinit(&connection->table);
     arenas_deinit(connection, inherited);
     frame_queue_clear(&connection->output);

@@ -171,23 +171,18 @@ bool session_list_devices(struct verbsd *session, struct listing *devices)
                       VERBSD__REPLY__BODY_DEVICES, read_devices, devices);
 }
 
-static bool list_accounts(struct verbsd *session, struct listing *accounts)
-{
-    Verbsd__Page page = VERBSD__PAGE__INIT;
-
-    return list_pages(session, REQUEST(LIST_ACCOUNTS, list_accounts, &page), &page.cursor,
-                      VERBSD__REPLY__BODY_ACCOUNTS, read_accounts, accounts);
-}
-
 int session_report(struct verbsd *session,
                    void (*report)(const Verbsd__Status *status, const struct listing *accounts))
 {
+    Verbsd__Page page = VERBSD__PAGE__INIT;
     int status = EXIT_FAILURE;
     struct listing accounts;
     Verbsd__Reply *reply;
 
     if (succeeded(rpc_call(session, REQUEST(GET_STATUS, get_status, EMPTY()), -1, &reply))) {
-        if (has_body(reply, VERBSD__REPLY__BODY_STATUS) && list_accounts(session, &accounts)) {
+        if (has_body(reply, VERBSD__REPLY__BODY_STATUS) &&
+            list_pages(session, REQUEST(LIST_ACCOUNTS, list_accounts, &page), &page.cursor,
+                       VERBSD__REPLY__BODY_ACCOUNTS, read_accounts, &accounts)) {
             report(reply->status, &accounts);
             listing_clear(&accounts);
             status = EXIT_SUCCESS;

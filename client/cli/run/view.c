@@ -1,5 +1,4 @@
-/* The host view: the daemon's devices, as /dev and /sys would show them, in the formats of Linux.
- */
+/* The host view: the daemon's devices, as /dev and /sys would show them. */
 #include "client/compat/view/view.h"
 #include "client/cli/run/parts.h"
 #include "proto/names.h"
@@ -17,9 +16,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-/* A character device that anyone may read and write, to no effect. */
-#define NODE "/dev/null"
 
 static void check(struct file_tree *tree, int result)
 {
@@ -216,6 +212,9 @@ static bool sysfs_write_device(struct file_tree *tree, const char *folder, struc
     verbsd_destroy(session, writer.context.id, 0, NULL);
     return answered;
 }
+
+/* A character device that anyone may read and write, to no effect. */
+#define NODE "/dev/null"
 
 /* Returns the count. The caller frees *devices, whatever the result. */
 static int list_devices(struct verbsd *session, struct verbsd_device **devices)

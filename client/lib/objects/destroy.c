@@ -151,14 +151,6 @@ static void finish_destroy(struct verbsd *connection, struct call *call)
         memcpy(call->output, &destroyed, sizeof(destroyed));
 }
 
-/* Results come in the order of their requests, so this needs one too. */
-static int submit_nothing(struct verbsd *connection, const struct submission *submission)
-{
-    Verbsd__Request *request = REQUEST(GET_STATUS, get_status, EMPTY());
-
-    return call_run(connection, &(struct call){0}, request, submission);
-}
-
 static int destroy(struct verbsd *connection, uint64_t id, unsigned flags,
                    struct verbsd_destroyed *destroyed, const struct submission *submission)
 {
@@ -171,8 +163,12 @@ static int destroy(struct verbsd *connection, uint64_t id, unsigned flags,
         memset(destroyed, 0, sizeof(*destroyed));
     if (flags & ~VERBSD_NO_CASCADE)
         return fail(EINVAL, "destroy flags %#x are unknown", flags & ~VERBSD_NO_CASCADE);
+    /* Results come in the order of their requests, so even a submission of nothing needs one. */
+    if (!id && submission)
+        return call_run(connection, &(struct call){0}, REQUEST(GET_STATUS, get_status, EMPTY()),
+                        submission);
     if (!id)
-        return submission ? submit_nothing(connection, submission) : 0;
+        return 0;
     result = call_run(connection, &call, request, submission);
     if (result == -ENOTCONN || result == -ETIMEDOUT) {
         connection_lock(connection);

@@ -253,16 +253,6 @@ int object_fault(struct verbsd *connection, uint64_t id, enum kind kind)
     return object_context(connection, id, kind, &unused) ?: call_synchronize(connection) ?: object_context(connection, id, kind, &unused) ?: fail(ENODEV, "%s %#" PRIx64 " went with its device", kind_label(kind), id);
 }
 
-static void drop(void *connection, struct object *object)
-{
-    object_free(connection, object);
-}
-
-void objects_abandon(struct verbsd *connection)
-{
-    table_visit(&connection->table, drop, connection);
-}
-
 int verbsd_set_user_data(struct verbsd *connection, uint64_t id, void *user_data)
 {
     struct object *object;

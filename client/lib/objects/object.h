@@ -53,6 +53,3 @@ int object_context(struct verbsd *connection, uint64_t id, enum kind kind, verbs
  * destroyed, its device went, or the daemon did. Call it with no lock.
  */
 __attribute__((cold)) int object_fault(struct verbsd *connection, uint64_t id, enum kind kind);
-
-/* Frees every object of a connection that is being freed. */
-void objects_abandon(struct verbsd *connection);
