@@ -92,7 +92,7 @@ const char *ibv_wc_status_str(enum ibv_wc_status status)
     return NAME_IN(names, status);
 }
 
-/* Only newer headers declare it. */
+/* Only newer headers declare it. It names all of libibverbs' opcodes, offered here or not. */
 const char *wr_opcode_str(enum ibv_wr_opcode opcode) __asm__("ibv_wr_opcode_str");
 
 const char *wr_opcode_str(enum ibv_wr_opcode opcode)

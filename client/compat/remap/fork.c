@@ -30,7 +30,7 @@
 #define OWN_REACH (UINT64_C(64) << 10)
 #define FORK_PATIENCE_NS (100 * NS_PER_MS)
 #define RETRY_DELAY_NS (10 * NS_PER_MS)
-#define RETRIES 1000
+#define MAX_SHARE_RETRIES 1000
 
 struct survey {
     uint64_t stack, thread_block;
@@ -461,7 +461,7 @@ static void run_or_abort(span_action *action)
 {
     for (unsigned attempt = 0;
          private_spans.size > 0 && pause_run(for_each_private_span, action) < 0; attempt++) {
-        if (attempt == RETRIES) {
+        if (attempt == MAX_SHARE_RETRIES) {
             system_complain(
                 "verbsd: cannot share registered memory again after fork: out of memory, "
                 "descriptors or processes\n");

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 
 #define TASK_DIRECTORY "/proc/self/task"
-#define PAUSE_TIMEOUT_NS (10 * NS_PER_S)
+#define PAUSE_TIMEOUT_S 10
 #define EAGER_ROUNDS 4 /* that yield between looks; later ones sleep */
 #define ROUND_SLEEP_NS (50 * NS_PER_US)
 #define STOPPED_SLEEP_NS (2 * NS_PER_MS)
@@ -316,7 +316,7 @@ int threads_pause(struct threads *threads, int (*unblock)(void *))
 {
     uint64_t waited = 0;
 
-    for (unsigned round = 0; waited < PAUSE_TIMEOUT_NS; round++) {
+    for (unsigned round = 0; waited < PAUSE_TIMEOUT_S * NS_PER_S; round++) {
         /* Read first: a thread that was in the handler then, and is asleep later, sleeps there. */
         unsigned waiting = threads->by_signal ? barrier->waiting : 0;
         struct tally tally = {0};
