@@ -221,7 +221,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
                                 unsigned access)
 {
     struct mr *mr = object_new(pd->context, sizeof(*mr));
-    verbsd_mr handle;
+    verbsd_mr handle = {0};
     int result;
 
     if (!mr)

@@ -1,30 +1,11 @@
 /*
- * Connection ids and their event channels. Inside the library a failure is a negative errno, from
- * libverbsd or from verbs, and becomes -1 on the way out.
+ * Connection ids. Inside the library a failure is a negative errno, from libverbsd or from verbs,
+ * and becomes -1 on the way out.
  */
 #pragma once
 
-#include "client/compat/rdmacm/device.h"
+#include "client/compat/rdmacm/shared.h"
 #include "util/list.h"
-#include "util/macros.h"
-
-#include <verbsd_cm.h>
-
-/*
- * Reused, and never freed: programs such as rping destroy a channel while another thread is in
- * rdma_get_cm_event(), or on its way there. The lock guards `handle`, whose id is then 0.
- */
-struct channel {
-    struct rdma_event_channel rdma;
-    struct verbsd *verbsd;
-    verbsd_cm_channel handle;
-    struct channel *next_spare;
-};
-
-static inline struct channel *channel_of(struct rdma_event_channel *channel)
-{
-    return container_of(channel, struct channel, rdma);
-}
 
 /* It is its handle's user data. */
 struct id {

@@ -5,10 +5,10 @@ dropin_rdmacm = shared_library(
   files(
     'addrinfo.c',
     'connect.c',
-    'device.c',
     'event.c',
     'id.c',
     'qp.c',
+    'shared.c',
     'unsupported.c',
   ),
   # The same reasons as for libibverbs.

@@ -1,14 +1,14 @@
-#include "client/compat/rdmacm/device.h"
-
-#include "util/macros.h"
+#include "client/compat/rdmacm/shared.h"
 
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* It only grows, by one store, so a forked child finds it whole. */
+/* Each list changes by one store, so a forked child finds it whole. */
 static struct device *_Atomic opened;
+static struct channel *_Atomic spares;
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static _Thread_local int cancel_state;
@@ -47,7 +47,8 @@ void cm_wake(void)
     pthread_cond_broadcast(&changed);
 }
 
-struct ibv_device **device_list(int *count)
+/* As ibv_get_device_list(), which reconnects if need be. With no daemon it fails with ENODEV. */
+static struct ibv_device **device_list(int *count)
 {
     struct ibv_device **list = ibv_get_device_list(count);
 
@@ -174,4 +175,56 @@ struct ibv_context **rdma_get_devices(int *num_devices)
 void rdma_free_devices(struct ibv_context **list)
 {
     free(list);
+}
+
+static struct channel *wrap_channel(struct verbsd *verbsd, verbsd_cm_channel handle)
+{
+    struct channel *channel;
+
+    cm_lock();
+    channel = spares;
+    if (channel)
+        spares = channel->next_spare;
+    else
+        channel = malloc(sizeof(*channel));
+    if (channel)
+        *channel = (struct channel){.rdma.fd = handle.fd, .verbsd = verbsd, .handle = handle};
+    cm_unlock();
+    return channel;
+}
+
+struct rdma_event_channel *rdma_create_event_channel(void)
+{
+    /* Listing makes a new connection if the daemon has restarted. */
+    struct ibv_device **list = device_list(NULL);
+    struct verbsd *verbsd = list ? verbsd_compat_connection() : NULL;
+    verbsd_cm_channel handle;
+    struct channel *channel;
+    int result;
+
+    ibv_free_device_list(list);
+    if (!verbsd)
+        return NULL;
+    result = verbsd_cm_create_channel(verbsd, &handle);
+    if (result < 0)
+        return as_null(result);
+    channel = wrap_channel(verbsd, handle);
+    if (channel)
+        return &channel->rdma;
+    verbsd_destroy(verbsd, handle.id, 0, NULL);
+    return as_null(-ENOMEM);
+}
+
+void rdma_destroy_event_channel(struct rdma_event_channel *rdma)
+{
+    struct channel *channel = channel_of(rdma);
+
+    cm_lock();
+    if (channel->handle.id) {
+        verbsd_destroy(channel->verbsd, channel->handle.id, 0, NULL);
+        channel->handle.id = 0;
+        channel->next_spare = spares;
+        spares = channel;
+    }
+    cm_unlock();
 }

@@ -1,7 +1,10 @@
-/* What all ids share: the library's one lock, and a context and default PD for each device. */
+/* What ids share: the one lock, event channels, and a context and default PD for each device. */
 #pragma once
 
 #include "client/compat/private.h"
+#include "util/macros.h"
+
+#include <verbsd_cm.h>
 
 struct device {
     struct ibv_context *context; /* never closed: programs keep it beyond their ids */
@@ -11,15 +14,28 @@ struct device {
     struct device *next;
 };
 
+/*
+ * Reused, and never freed: programs such as rping destroy a channel while another thread is in
+ * rdma_get_cm_event(), or on its way there. The lock guards `handle`, whose id is then 0.
+ */
+struct channel {
+    struct rdma_event_channel rdma;
+    struct verbsd *verbsd;
+    verbsd_cm_channel handle;
+    struct channel *next_spare;
+};
+
+static inline struct channel *channel_of(struct rdma_event_channel *channel)
+{
+    return container_of(channel, struct channel, rdma);
+}
+
 /* A thread that holds the lock cannot be cancelled. */
 void cm_lock(void);
 void cm_unlock(void);
 /* With the lock held: a wait lets go of it until some other thread has called the wake. */
 void cm_wait(void);
 void cm_wake(void);
-
-/* As ibv_get_device_list(), which reconnects if need be. With no daemon it fails with ENODEV. */
-struct ibv_device **device_list(int *count);
 
 /* These need the lock. A failure is a negative errno. */
 int device_get(struct verbsd *verbsd, const char *name, struct device **device);
