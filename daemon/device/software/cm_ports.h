@@ -1,5 +1,4 @@
-/* Who holds which of a software device's rdma_cm ports. The rules for sharing one are the kernel's.
- */
+/* Who holds which of a software device's rdma_cm ports. They are shared by the kernel's rules. */
 #pragma once
 
 #include "daemon/device/cm.h"
@@ -15,8 +14,8 @@ struct soft_claim {
     enum rdma_port_space space;
     union cm_address address;
     bool reuses_address;
-    bool has_family_only,
-        family_only; /* unless it is set, IPv4 keeps to itself and IPv6 does not */
+    /* Unless it is set, IPv4 keeps to itself and IPv6 does not. */
+    bool has_family_only, family_only;
     bool listens;
 
     struct soft_port *port;

@@ -49,10 +49,15 @@ struct soft_context {
     struct device_context base;
     struct share *owner; /* the unit of fairness and of privacy: a user or a tenant */
     struct list objects[KIND_COUNT];
-    /* See cq.h. */
+    /* See state.h. */
     uint64_t fence;
     struct list held;
     struct copy_barrier barrier;
+};
+
+struct soft_xrcd {
+    struct device_xrcd base;
+    struct soft_domain *domain;
 };
 
 /* Why a request failed, in two forms, so that no owner learns another's addresses or keys. */
@@ -96,9 +101,23 @@ static inline struct share *soft_owner_of(const struct device_context *context)
     return soft_context_of(context)->owner;
 }
 
+/* For when later completions promise that bytes have landed, or that none will any more. */
+static inline void soft_fence_completions(struct device_context *context)
+{
+    if (context->copier)
+        soft_context_of(context)->fence = context->copier->queue->submitted;
+}
+
+static inline const struct soft_domain *soft_domain_of(const struct device_xrcd *xrcd)
+{
+    return container_of(xrcd, struct soft_xrcd, base)->domain;
+}
+
 /* The slots of struct device_ops, which documents them. */
 #define SOFT_OPERATION(name) __typeof__(*((struct device_ops *)0)->name) soft_##name
 SOFT_OPERATION(open_context);
+SOFT_OPERATION(open_xrcd);
+SOFT_OPERATION(close_xrcd);
 
 /* Zeroed memory for an object. NULL means -ENOMEM, with `error` filled. */
 void *soft_object_new(struct device_context *context, enum kind kind, size_t size,

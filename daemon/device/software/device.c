@@ -1,19 +1,19 @@
-#include "daemon/device/software/device.h"
-
-#include "daemon/device/software/cq.h"
+/* A software device as the daemon sees it: its attributes and its table of operations. */
 #include "daemon/device/software/memory.h"
 #include "daemon/device/software/multicast.h"
 #include "daemon/device/software/port.h"
-#include "daemon/device/software/qp.h"
 #include "daemon/device/software/receive.h"
 #include "daemon/device/software/requester.h"
-#include "daemon/device/software/xrcd.h"
+#include "daemon/device/software/state.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
 /* Locally administered, and so no vendor's. */
 #define VENDOR_ID 0x02736f
+
+/* Timestamps count CLOCK_MONOTONIC's nanoseconds. */
+#define CLOCK_KHZ 1000000
 
 #define CAPABILITIES                                                                               \
     (IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |        \
@@ -29,7 +29,7 @@ static int query_device(struct device_context *context, struct ibv_device_attr_e
 {
     *attr = (struct ibv_device_attr_ex){
         .completion_timestamp_mask = UINT64_MAX,
-        .hca_core_clock = SOFT_CLOCK_KHZ,
+        .hca_core_clock = CLOCK_KHZ,
         .device_cap_flags_ex = CAPABILITIES,
         .phys_port_cnt_ex = 1,
         .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
@@ -70,6 +70,44 @@ static int query_device(struct device_context *context, struct ibv_device_attr_e
     return 0;
 }
 
+static int check_capacity(const struct device *device, uint32_t cqe, struct error *error)
+{
+    if (cqe < 1 || cqe > SOFT_MAX_CQE)
+        return refuse(error, EINVAL, "a CQ of %s has 1 to %d entries, not %u", device->name,
+                      SOFT_MAX_CQE, cqe);
+    return 0;
+}
+
+static int create_cq(struct device_context *context, const struct device_cq_attr *attr, void *user,
+                     struct device_cq **cq, struct error *error)
+{
+    if (check_capacity(context->device, attr->cqe, error) < 0)
+        return -EINVAL;
+    if (attr->comp_vector != 0)
+        return refuse(error, EINVAL, "comp_vector is %u; %s has only completion vector 0",
+                      attr->comp_vector, context->device->name);
+
+    struct soft_cq *queue = soft_object_new(context, KIND_CQ, sizeof(*queue), error);
+
+    if (!queue)
+        return -ENOMEM;
+    *queue = (struct soft_cq){{.context = context, .user = user}, attr->wc_flags};
+    *cq = &queue->base;
+    return 0;
+}
+
+static int resize_cq(struct device_cq *cq, uint32_t cqe, struct error *error)
+{
+    return check_capacity(cq->context->device, cqe, error);
+}
+
+static int destroy_cq(struct device_cq *cq, struct error *error)
+{
+    soft_drop_held(cq->context, cq->user);
+    soft_object_free(cq->context, KIND_CQ, cq);
+    return 0;
+}
+
 /* None of these fails, when the kinds are taken from last to first. */
 static int destroy_object(enum kind kind, void *object, struct error *error)
 {
@@ -85,7 +123,7 @@ static int destroy_object(enum kind kind, void *object, struct error *error)
     case KIND_AH:
         return soft_destroy_ah(object, error);
     case KIND_CQ:
-        return soft_destroy_cq(object, error);
+        return destroy_cq(object, error);
     case KIND_XRCD:
         return soft_close_xrcd(object, error);
     default:
@@ -119,7 +157,6 @@ static void close_context(struct device_context *context)
     for (enum kind kind = KIND_COUNT; kind-- > 0;)
         for (void *object; (object = soft_object_any(context, kind));)
             destroy_object(kind, object, &error);
-    soft_drop_held(context, NULL);
     free(soft_context_of(context));
 }
 
@@ -146,9 +183,9 @@ static const struct device_ops soft_ops = {
     .exchange_keys = soft_exchange_keys,
     .alloc_mw = soft_alloc_mw,
     .dealloc_mw = soft_dealloc_mw,
-    .create_cq = soft_create_cq,
-    .resize_cq = soft_resize_cq,
-    .destroy_cq = soft_destroy_cq,
+    .create_cq = create_cq,
+    .resize_cq = resize_cq,
+    .destroy_cq = destroy_cq,
     .open_xrcd = soft_open_xrcd,
     .close_xrcd = soft_close_xrcd,
     .create_ah = soft_create_ah,

@@ -44,7 +44,7 @@ struct soft_srq {
     struct fifo receives;
     struct list claimants; /* QPs that are filling one of its receives */
     struct list waiters;   /* QPs that are woken when it gets receives */
-    struct runnable waking;
+    struct polled waking;
 };
 
 struct soft_qp {
@@ -122,7 +122,8 @@ struct soft_request {
     struct soft_result result;
 };
 
-/* Part or all of a request, as it reaches a responder. */
+/* Part or all of a request, as it reaches a responder. The link sees that `data` lies in `length`.
+ */
 struct soft_segment {
     const struct device_send_wr *header; /* its SGEs and wr_id mean nothing here */
     uint32_t source_qp;
@@ -151,6 +152,13 @@ struct soft_link {
     void (*receive_posted)(struct soft_qp *qp);
     void (*release)(struct soft_device *device);
 };
+
+SOFT_OPERATION(create_qp);
+SOFT_OPERATION(open_qp);
+SOFT_OPERATION(query_qp);
+SOFT_OPERATION(destroy_qp);
+/* Changes nothing if it fails. */
+SOFT_OPERATION(modify_qp);
 
 static inline struct soft_qp *soft_qp_of(const struct device_qp *qp)
 {
@@ -187,3 +195,20 @@ static inline uint64_t soft_rnr_delay_ns(unsigned code)
         code = 32;
     return 10 * NS_PER_US * (2 + code % 2) << (code / 2 - 1);
 }
+
+/* For a zeroed device. The link then completes `port` and `gids`, and sets `base.cm`. */
+void soft_device_init(struct soft_device *device, const struct soft_link *link, const char *name,
+                      __be64 guid);
+
+/*
+ * Acts on a segment at an RC, UC or XRC QP that can receive. After SOFT_PARTLY_DONE, and after
+ * SOFT_WAITING once the transfer's slot is woken, bring it again, if the QP still can. An atomic
+ * operation leaves what it found in the transfer. SOFT_FAILED has failed a reliable QP.
+ */
+enum soft_outcome soft_respond(struct soft_qp *qp, struct soft_segment *segment);
+
+/* Delivers a whole datagram, whose bytes the daemon has mapped, or loses it. `qp` may be NULL. */
+bool soft_receive_datagram(struct soft_qp *qp, const struct soft_segment *segment, uint32_t qkey);
+
+/* What a copy that is not done means for a requester, if the cause is in its own memory. */
+enum soft_outcome soft_copy_outcome(struct soft_result *result, enum copy_status status);

@@ -1,7 +1,5 @@
 #include "daemon/device/software/memory.h"
 
-#include "daemon/device/software/cq.h"
-
 #include <inttypes.h>
 
 #define REMOTE_MODIFY (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
@@ -116,9 +114,6 @@ int soft_exchange_keys(struct device_mr *first, struct device_mr *second, struct
 int soft_alloc_mw(struct device_pd *pd, enum ibv_mw_type type, struct device_mw **mw,
                   struct error *error)
 {
-    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-        return refuse(error, EINVAL, "window type %u is neither 1 nor 2", type);
-
     struct soft_mw *window = soft_object_new(pd->context, KIND_MW, sizeof(*window), error);
 
     if (!window)

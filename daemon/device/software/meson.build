@@ -3,7 +3,6 @@ soft_device_lib = static_library(
   files(
     'cm_ports.c',
     'context.c',
-    'cq.c',
     'device.c',
     'fifo.c',
     'keys.c',

@@ -1,6 +1,5 @@
 /* The QP state machine: which changes are legal, and with which attributes. */
 #include "daemon/device/software/port.h"
-#include "daemon/device/software/qp.h"
 #include "daemon/device/software/state.h"
 #include "proto/names.h"
 

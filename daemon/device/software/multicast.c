@@ -61,14 +61,10 @@ static struct soft_attachment *find_attachment(struct soft_group *group, const s
     return NULL;
 }
 
-static int check_group(const struct soft_qp *qp, const union ibv_gid *gid, uint16_t lid,
-                       struct error *error)
+static int check_group(const union ibv_gid *gid, uint16_t lid, struct error *error)
 {
     struct gid_text buffer;
 
-    if (qp->type != IBV_QPT_UD)
-        return refuse(error, EINVAL, "QP %u is not a UD QP, so it cannot join a multicast group",
-                      qp->number);
     if (gid->raw[0] != 0xff)
         return refuse(error, EINVAL, "GID %s is not a multicast GID, which starts with ff",
                       format_gid(gid, &buffer));
@@ -95,7 +91,7 @@ int soft_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t l
     struct soft_qp *pair = soft_qp_of(qp);
     struct soft_group *group = find_group(pair->device, gid);
 
-    if (check_group(pair, gid, lid, error) < 0)
+    if (check_group(gid, lid, error) < 0)
         return -EINVAL;
     if (find_attachment(group, pair))
         return 0;

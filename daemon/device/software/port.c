@@ -1,8 +1,10 @@
 #include "daemon/device/software/port.h"
 
+#include <assert.h>
 #include <endian.h>
 
 #define GID_TABLE_LENGTH 8
+#define DEFAULT_PKEY 0xffff
 #define MAX_SERVICE_LEVEL 15
 
 /* Values of the InfiniBand PortInfo attribute, for which libibverbs has no names. */
@@ -10,6 +12,8 @@
 #define SPEED_EDR 32
 #define PHYSICAL_STATE_LINK_UP 5
 #define ONE_VIRTUAL_LANE 1
+
+static_assert(128 << IBV_MTU_4096 == SOFT_MTU_BYTES, "the port has that MTU");
 
 struct ibv_port_attr soft_port_defaults(void)
 {
@@ -88,7 +92,7 @@ int soft_query_pkey(struct device_context *context, uint8_t port, uint32_t index
 {
     if (soft_check_port(soft_device_of(context), "the port number", port, error) < 0)
         return -EINVAL;
-    *pkey = htobe16(SOFT_DEFAULT_PKEY);
+    *pkey = htobe16(DEFAULT_PKEY);
     return soft_check_pkey_index(soft_device_of(context), "the index", index, error);
 }
 

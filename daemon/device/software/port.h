@@ -4,7 +4,6 @@
 #include "daemon/device/software/context.h"
 
 #define SOFT_PKEY_TABLE_LENGTH 1
-#define SOFT_DEFAULT_PKEY 0xffff
 
 struct soft_ah {
     struct device_ah base;

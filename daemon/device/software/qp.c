@@ -1,10 +1,7 @@
-#include "daemon/device/software/qp.h"
-
-#include "daemon/device/software/cq.h"
+/* Creating, opening and destroying QPs. */
 #include "daemon/device/software/multicast.h"
 #include "daemon/device/software/requester.h"
 #include "daemon/device/software/state.h"
-#include "daemon/device/software/xrcd.h"
 
 #include <stdlib.h>
 
@@ -121,7 +118,7 @@ int soft_create_qp(struct device_context *context, const struct device_qp_attr *
 int soft_open_qp(struct device_xrcd *xrcd, uint32_t qp_num, void *user, struct device_qp **qp,
                  struct error *error)
 {
-    struct soft_qp *target = numbers_find(&soft_device_of(xrcd->context)->qps, qp_num);
+    struct soft_qp *target = soft_find_qp(soft_device_of(xrcd->context), qp_num);
 
     if (!target || target->domain != soft_domain_of(xrcd))
         return refuse(error, EINVAL, "the XRC domain has no target QP %u", qp_num);

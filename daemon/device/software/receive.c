@@ -2,10 +2,11 @@
 
 #include "daemon/device/software/keys.h"
 #include "daemon/device/software/state.h"
-#include "daemon/device/software/xrcd.h"
 
 #include <inttypes.h>
 #include <string.h>
+
+#define WAKE_UPS_PER_ROUND 8
 
 static struct soft_srq *soft_srq_of(struct device_srq *srq)
 {
@@ -17,16 +18,16 @@ static size_t receive_size(unsigned num_sge)
     return sizeof(struct soft_receive) + num_sge * sizeof(struct ibv_sge);
 }
 
-/* One at a time, until one finds the SRQ empty, so that one receive wakes no crowd. */
-static bool wake_waiter(struct runnable *waking, uint64_t *cost)
+/* A few in each round, until one finds the SRQ empty, so that one receive wakes no crowd. */
+static bool wake_waiters(struct polled *waking)
 {
     struct list *waiters = &container_of(waking, struct soft_srq, waking)->waiters;
 
+    for (unsigned i = 0; i < WAKE_UPS_PER_ROUND && !list_is_empty(waiters); i++)
+        runnable_wake(&container_of(list_shift(waiters), struct soft_qp, waiter_link)->runnable);
     if (list_is_empty(waiters))
-        return false;
-    runnable_wake(&container_of(list_shift(waiters), struct soft_qp, waiter_link)->runnable);
-    runnable_wake(waking);
-    return false;
+        list_remove(&waking->link);
+    return true;
 }
 
 int soft_create_srq(const struct device_srq_attr *attr, void *user, struct device_srq **srq,
@@ -59,7 +60,7 @@ int soft_create_srq(const struct device_srq_attr *attr, void *user, struct devic
     queue->pd = attr->pd;
     queue->limits.max_wr = attr->limits.max_wr;
     queue->limits.max_sge = MAX(attr->limits.max_sge, 1);
-    queue->waking = (struct runnable){.share = soft_owner_of(context), .step = wake_waiter};
+    queue->waking = (struct polled){.share = soft_owner_of(context), .poll = wake_waiters};
     list_init(&queue->waiters);
     list_init(&queue->claimants);
     *srq = &queue->base;
@@ -90,9 +91,9 @@ int soft_destroy_srq(struct device_srq *srq, struct error *error)
 
     /* XRC targets do not depend on the SRQs that they fill, so they may still be at it. */
     while (!list_is_empty(&queue->claimants))
-        soft_flush_claim(list_first(&queue->claimants, struct soft_qp, claimant_link));
+        soft_drop_claim(list_first(&queue->claimants, struct soft_qp, claimant_link));
     while (!list_is_empty(&queue->waiters))
-        wake_waiter(&queue->waking, NULL);
+        wake_waiters(&queue->waking);
     list_remove(&queue->waking.link);
     if (queue->domain)
         numbers_remove(&device->srqs, srq->srq_num);
@@ -154,7 +155,7 @@ int soft_post_srq_recv(struct device_srq *srq, const struct device_recv_wr *wr, 
     struct soft_srq *queue = soft_srq_of(srq);
 
     if (!list_is_empty(&queue->waiters))
-        runnable_wake(&queue->waking);
+        polled_start(&queue->waking);
     return enqueue(&queue->receives, queue->limits.max_wr, queue->limits.max_sge, wr, error);
 }
 
@@ -245,9 +246,8 @@ void soft_complete_receive(struct soft_qp *qp, struct soft_srq *srq, struct devi
 
     completion->wc.wr_id = receive->wr_id;
     fifo_pop(receives, receive_size(receive->num_sge));
-    qp->claimed_from = NULL;
-    list_remove(&qp->claimant_link);
-    soft_complete(qp, srq && srq->cq ? srq->cq : qp->recv_cq, completion);
+    soft_drop_claim(qp);
+    soft_complete(qp, soft_receiving_cq(qp, srq), completion);
     if (from_srq)
         check_limit(srq);
 }

@@ -215,11 +215,20 @@ static void retire(struct soft_qp *qp, enum ibv_wc_status status, const char *re
         soft_complete(qp, qp->send_cq, &completion);
 }
 
-void soft_acknowledge(struct soft_qp *qp)
+/* For a request that does not fail the QP. */
+static void retire_and_drain(struct soft_qp *qp, enum ibv_wc_status status)
 {
-    retire(qp, IBV_WC_SUCCESS, NULL);
+    retire(qp, status, NULL);
     if (qp->sends_to_drain > 0 && --qp->sends_to_drain == 0 && qp->attr.en_sqd_async_notify)
         soft_raise_qp_event(qp, IBV_EVENT_SQ_DRAINED, NULL);
+}
+
+void soft_acknowledge(struct soft_qp *qp)
+{
+    retire_and_drain(qp, IBV_WC_SUCCESS);
+    /* The next may have waited for it: behind a fence, to fail in its turn, or for the link. */
+    if (qp->next_send)
+        runnable_wake(&qp->runnable);
 }
 
 void soft_fail_send(struct soft_qp *qp, const struct soft_result *result)
@@ -241,7 +250,7 @@ static bool run_next_send(struct soft_qp *qp, uint64_t *cost)
     *cost += request.result.cost;
     switch (outcome) {
     case SOFT_DONE:
-        soft_acknowledge(qp);
+        retire_and_drain(qp, IBV_WC_SUCCESS);
         return qp->next_send || qp->state == IBV_QPS_ERR;
     case SOFT_SENT:
         qp->next_send = qp->next_send->next;
@@ -269,7 +278,7 @@ bool soft_step(struct runnable *runnable, uint64_t *cost)
     if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_SQE || qp->sends_to_flush > 0) {
         if (qp->sends_to_flush > 0)
             qp->sends_to_flush--;
-        retire(qp, IBV_WC_WR_FLUSH_ERR, NULL);
+        retire_and_drain(qp, IBV_WC_WR_FLUSH_ERR);
         return true;
     }
     if (!qp->next_send || (qp->state == IBV_QPS_SQD && qp->sends_in_flight >= qp->sends_to_drain) ||

@@ -1,6 +1,4 @@
-#include "daemon/device/software/responder.h"
-
-#include "daemon/device/software/cq.h"
+/* What a QP does with the requests and the datagrams that a link brings it. */
 #include "daemon/device/software/keys.h"
 #include "daemon/device/software/receive.h"
 #include "daemon/device/software/state.h"

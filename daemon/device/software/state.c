@@ -1,6 +1,137 @@
 #include "daemon/device/software/state.h"
 
-#include "daemon/device/software/cq.h"
+#include <string.h>
+
+/* A completion for the CQ `user`, or an event about the QP `user`. */
+struct held {
+    struct list link;
+    uint64_t fence;
+    void *user;
+    bool is_event;
+    enum ibv_event_type event;
+    uint64_t epoch; /* of the completion's QP */
+    struct device_wc completion;
+    char reason[];
+};
+
+static void fail_for_overrun(struct soft_qp *qp)
+{
+    struct soft_fault fault;
+
+    if (qp->state == IBV_QPS_ERR)
+        return;
+    (void)soft_fault_public(&fault, "its CQ overran");
+    soft_fail_qp(qp, IBV_QPS_ERR, &fault);
+    soft_raise_qp_event(qp, IBV_EVENT_QP_FATAL, &fault);
+}
+
+static void hand_over(struct device_context *context, const struct held *held)
+{
+    struct soft_qp *qp = soft_find_qp(soft_device_of(context), held->completion.wc.qp_num);
+
+    if (held->is_event)
+        soft_raise_event(context, held->event, held->user, NULL);
+    else if (!context->host->complete(held->user, &held->completion) && qp &&
+             qp->epoch == held->epoch)
+        fail_for_overrun(qp);
+}
+
+static void release_held(struct copy_barrier *barrier)
+{
+    struct soft_context *context = container_of(barrier, struct soft_context, barrier);
+
+    while (!list_is_empty(&context->held)) {
+        struct held *held = list_first(&context->held, struct held, link);
+
+        if (copy_barrier_start(barrier, context->base.copier->queue, held->fence))
+            return;
+        list_shift(&context->held);
+        hand_over(&context->base, held);
+        free(held);
+    }
+}
+
+/* NULL if there is no need, or no memory: then early is better than never. */
+static struct held *hold_back(struct soft_context *context, void *user, const char *reason)
+{
+    size_t size = reason ? strlen(reason) + 1 : 0;
+    struct held *held;
+
+    if (list_is_empty(&context->held) &&
+        (!context->fence || context->fence <= context->base.copier->queue->finished))
+        return NULL;
+    held = calloc(1, sizeof(*held) + size);
+    if (!held)
+        return NULL;
+    held->fence = context->fence;
+    held->user = user;
+    memcpy(held->reason, reason ?: "", size);
+    context->barrier.passed = release_held;
+    if (list_is_empty(&context->held))
+        copy_barrier_start(&context->barrier, context->base.copier->queue, held->fence);
+    list_append(&context->held, &held->link);
+    return held;
+}
+
+void soft_drop_held(struct device_context *context, const void *user)
+{
+    struct soft_context *own = soft_context_of(context);
+
+    list_for_each_safe (held, &own->held, struct held, link) {
+        if (held->user != user)
+            continue;
+        list_remove(&held->link);
+        free(held);
+    }
+    if (list_is_empty(&own->held))
+        list_remove(&own->barrier.link);
+}
+
+/* After the completions so far. */
+static void raise_event_in_order(struct device_context *context, enum ibv_event_type type,
+                                 void *user)
+{
+    struct held *held = hold_back(soft_context_of(context), user, NULL);
+
+    if (!held) {
+        soft_raise_event(context, type, user, NULL);
+        return;
+    }
+    held->is_event = true;
+    held->event = type;
+}
+
+static uint64_t wallclock_ns(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
+/* False if the CQ has overrun, now or earlier. */
+static bool add_completion(const struct soft_qp *qp, struct device_cq *cq,
+                           struct device_wc *completion)
+{
+    uint64_t fields = container_of(cq, struct soft_cq, base)->fields;
+    struct held *held;
+
+    completion->wc.qp_num = qp->number;
+    if (fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+        completion->timestamp = monotonic_ns();
+    if (fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+        completion->wallclock_ns = wallclock_ns();
+    /* The program takes back the buffers of a failed request. */
+    if (completion->wc.status != IBV_WC_SUCCESS)
+        soft_fence_completions(cq->context);
+    held = hold_back(soft_context_of(cq->context), cq->user, completion->reason);
+    if (!held)
+        return cq->context->host->complete(cq->user, completion);
+    held->epoch = qp->epoch;
+    held->completion = *completion;
+    held->completion.reason = completion->reason ? held->reason : NULL;
+    return true;
+}
 
 static const char *text_for(const struct soft_fault *fault, const struct soft_hold *hold)
 {
@@ -12,7 +143,7 @@ void soft_raise_qp_event(const struct soft_qp *qp, enum ibv_event_type type,
 {
     list_for_each (hold, &qp->holds, struct soft_hold, link) {
         if (type == IBV_EVENT_QP_LAST_WQE_REACHED || type == IBV_EVENT_SQ_DRAINED)
-            soft_raise_event_in_order(hold->base.context, type, hold->base.user);
+            raise_event_in_order(hold->base.context, type, hold->base.user);
         else
             soft_raise_event(hold->base.context, type, hold->base.user, text_for(fault, hold));
     }
@@ -26,13 +157,10 @@ void soft_flush_claim(struct soft_qp *qp)
         return;
 
     const struct soft_receive *receive = fifo_first(&qp->receives);
-    struct device_wc flushed = {
-        .wc = {.wr_id = receive->wr_id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = qp->number}};
+    struct device_wc flushed = {.wc = {.wr_id = receive->wr_id, .status = IBV_WC_WR_FLUSH_ERR}};
 
-    fifo_clear(&qp->receives);
-    list_remove(&qp->claimant_link);
-    qp->claimed_from = NULL;
-    soft_cq_add(srq->cq ? srq->cq : qp->recv_cq, &flushed);
+    soft_drop_claim(qp);
+    add_completion(qp, soft_receiving_cq(qp, srq), &flushed);
 }
 
 static void abandon_sends(struct soft_qp *qp)
@@ -43,6 +171,8 @@ static void abandon_sends(struct soft_qp *qp)
 
 static void reset(struct soft_qp *qp)
 {
+    list_for_each (hold, &qp->holds, struct soft_hold, link)
+        soft_drop_held(hold->base.context, hold->base.user);
     soft_flush_claim(qp);
     fifo_clear(&qp->sends);
     fifo_clear(&qp->receives);
@@ -109,12 +239,6 @@ void soft_fail_qp(struct soft_qp *qp, enum ibv_qp_state state, const struct soft
 
 void soft_complete(struct soft_qp *qp, struct device_cq *cq, struct device_wc *completion)
 {
-    struct soft_fault fault;
-
-    completion->wc.qp_num = qp->number;
-    if (soft_cq_add(cq, completion) || qp->state == IBV_QPS_ERR)
-        return;
-    (void)soft_fault_public(&fault, "its CQ overran");
-    soft_fail_qp(qp, IBV_QPS_ERR, &fault);
-    soft_raise_qp_event(qp, IBV_EVENT_QP_FATAL, &fault);
+    if (!add_completion(qp, cq, completion))
+        fail_for_overrun(qp);
 }

@@ -1,7 +1,18 @@
-/* What happens when a QP enters a state, and how its holders hear of it. */
+/*
+ * What happens when a QP enters a state, and the completions and events that its holders get.
+ *
+ * Completions go straight to the daemon's ring, unless their context is fenced: a worker may still
+ * be at its memory, and they would tell the program that it is not. They are held until it has
+ * left.
+ */
 #pragma once
 
 #include "daemon/device/software/link.h"
+
+struct soft_cq {
+    struct device_cq base;
+    uint64_t fields; /* IBV_WC_EX_WITH_* */
+};
 
 /* Sets the state, and starts what follows from it. Queues are flushed later, in the QP's turns. */
 void soft_enter_state(struct soft_qp *qp, enum ibv_qp_state state);
@@ -16,8 +27,27 @@ void soft_raise_qp_event(const struct soft_qp *qp, enum ibv_event_type type,
 /* Adds a completion of `qp` to `cq`; if the CQ has overrun, the QP fails. */
 void soft_complete(struct soft_qp *qp, struct device_cq *cq, struct device_wc *completion);
 
-/* Flushes the receive that the QP had taken from an SRQ, if it has one. */
+/* Forgets what is held for the CQ or QP with this `user`. */
+void soft_drop_held(struct device_context *context, const void *user);
+
+/* Forgets the receive that the QP had taken from an SRQ, if it has one. */
+static inline void soft_drop_claim(struct soft_qp *qp)
+{
+    if (!qp->claimed_from)
+        return;
+    fifo_clear(&qp->receives);
+    list_remove(&qp->claimant_link);
+    qp->claimed_from = NULL;
+}
+
+/* The same, with a flush completion. */
 void soft_flush_claim(struct soft_qp *qp);
+
+static inline struct device_cq *soft_receiving_cq(const struct soft_qp *qp,
+                                                  const struct soft_srq *srq)
+{
+    return srq && srq->cq ? srq->cq : qp->recv_cq;
+}
 
 /* Has the send queue start again at its oldest request. */
 static inline void soft_rewind(struct soft_qp *qp)

@@ -1,4 +1,5 @@
-#include "daemon/device/software/xrcd.h"
+/* XRC domains. One is shared by all who open the same file, and lives until the last closes it. */
+#include "daemon/device/software/context.h"
 
 #include <fcntl.h>
 #include <search.h>

@@ -26,9 +26,9 @@ unsigned unpolled(const struct end *end)
 
 static bool on_completion(void *user, const struct device_wc *completion)
 {
-    struct completions *cq = &((struct end *)user)->completions;
+    struct completions *cq = user;
 
-    cq->overrun |= unpolled(user) == cq->room;
+    cq->overrun |= cq->tail - cq->head == cq->room;
     if (cq->overrun)
         return false;
     if (!cq->entries)
@@ -53,6 +53,7 @@ static void on_refill(void *user)
 {
     struct end *end = user;
 
+    end->refills++;
     if (end->receives_in_ring > 0)
         post_receive(end, end->receives_in_ring--, 0, BUFFER_SIZE);
 }
@@ -126,9 +127,12 @@ struct end *open_end(struct share *owner)
     struct device_mr_attr region = {end->buffer, BUFFER_SIZE, end->iova, ALL_RIGHTS};
 
     assert_ok(ops->open_context(device, owner, &host, end, &end->context, &error));
+    copy_queue_init(&end->copies, NULL);
+    end->copier.queue = &end->copies;
+    end->context->copier = &end->copier;
     assert_ok(ops->alloc_pd(end->context, &end->pd, &error));
-    assert_ok(ops->create_cq(end->context, &(struct device_cq_attr){.cqe = CQ_DEPTH}, end, &end->cq,
-                             &error));
+    assert_ok(ops->create_cq(end->context, &(struct device_cq_attr){.cqe = CQ_DEPTH},
+                             &end->completions, &end->cq, &error));
     assert_ok(ops->reg_mr(end->pd, &region, &end->mr, &error));
     return end;
 }

@@ -32,9 +32,11 @@ struct completions {
     bool overrun;
 };
 
-/* A context with one of everything. It is the user pointer of all its objects. */
+/* A context with one of everything. It is the user pointer of all its objects but the CQ. */
 struct end {
     struct device_context *context;
+    struct copy_queue copies; /* it has no workers */
+    struct copier copier;
     struct device_pd *pd;
     struct device_cq *cq;
     struct completions completions;
@@ -48,6 +50,7 @@ struct end {
 
     struct ibv_qp_attr attr;   /* what bring_up() will set */
     unsigned receives_in_ring; /* each refill posts one of them */
+    unsigned refills;
 
     unsigned events[IBV_EVENT_WQ_FATAL + 1];
     char event_reason[ERROR_TEXT_SIZE], failure_reason[ERROR_TEXT_SIZE];

@@ -78,6 +78,22 @@ static void sqe_flushes_sends_and_keeps_receiving(void **state)
     expect(a, IBV_WC_SUCCESS);
 }
 
+static void sqd_drains_sends_that_are_left_from_sqe(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UC);
+    struct ibv_qp_attr drain = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1};
+
+    bring_up(a, a, IBV_QPS_RTS);
+    post_simple(a, a, IBV_WR_SEND, BUFFER_SIZE + 1);
+    expect(a, IBV_WC_LOC_PROT_ERR);
+    post_simple(a, a, IBV_WR_SEND, 8);
+    assert_ok(move_to(a, IBV_QPS_RTS));
+    assert_ok(ops->modify_qp(a->qp, &drain, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY, &error));
+    expect(a, IBV_WC_WR_FLUSH_ERR);
+    assert_int_equal(a->events[IBV_EVENT_SQ_DRAINED], 1);
+    assert_ok(move_to(a, IBV_QPS_RTS));
+}
+
 static void a_datagram_that_does_not_fit_leaves_its_receiver_up(void **state)
 {
     struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_UD);
@@ -110,6 +126,27 @@ static void multicast_reaches_each_member_once(void **state)
     assert_memory_equal(b->buffer + offsetof(struct ibv_grh, dgid), &group, sizeof(group));
     assert_memory_equal(b->buffer + sizeof(struct ibv_grh), a->buffer, 8);
     expect_nothing(b);
+}
+
+static void a_multicast_that_fails_its_own_sender_reaches_the_rest(void **state)
+{
+    struct end *a = new_end(ALICE, IBV_QPT_UD), *b = new_end(BOB, IBV_QPT_UD);
+    struct ibv_ah_attr route = {.grh.dgid = group, .dlid = 0xc001, .is_global = 1, .port_num = 1};
+    struct address_space space = {.fd = open("/proc/self/mem", O_RDWR | O_CLOEXEC)};
+    struct device_mr_attr by_address = {a->buffer, BUFFER_SIZE, a->iova, ALL_RIGHTS, &space};
+
+    connect_ends(a, b);
+    assert_ok(ops->reg_mr(a->pd, &by_address, &a->mr, &error));
+    assert_ok(ops->attach_mcast(a->qp, &group, 0xc001, &error));
+    assert_ok(ops->attach_mcast(b->qp, &group, 0xc001, &error));
+    post_receive(a, 1, BUFFER_SIZE, KIB);
+    post_receive(b, 1, 0, KIB);
+    fill(a->buffer, 100, 0);
+    post(a, make_datagram(a, route, 0xffffff, 100));
+    expect(a, IBV_WC_LOC_PROT_ERR);
+    expect(b, IBV_WC_SUCCESS);
+    assert_memory_equal(b->buffer + sizeof(struct ibv_grh), a->buffer, 100);
+    close(space.fd);
 }
 
 static void an_overrun_fails_the_qp(void **state)
@@ -238,8 +275,10 @@ int main(void)
         RIG_TEST(a_refused_modify_names_its_cause_and_changes_nothing),
         RIG_TEST(sqd_drains_earlier_sends_and_holds_later_ones),
         RIG_TEST(sqe_flushes_sends_and_keeps_receiving),
+        RIG_TEST(sqd_drains_sends_that_are_left_from_sqe),
         RIG_TEST(a_datagram_that_does_not_fit_leaves_its_receiver_up),
         RIG_TEST(multicast_reaches_each_member_once),
+        RIG_TEST(a_multicast_that_fails_its_own_sender_reaches_the_rest),
         RIG_TEST(an_overrun_fails_the_qp),
         RIG_TEST(a_completion_says_whether_it_was_solicited),
         RIG_TEST(the_srq_limit_counts_receives_still_in_the_ring),

@@ -175,6 +175,24 @@ static void one_post_to_an_srq_serves_all_who_wait(void **state)
         expect(clients[i], IBV_WC_SUCCESS);
 }
 
+static void one_receive_wakes_only_a_few_of_another_owners_qps(void **state)
+{
+    struct end *server = open_end(BOB), *client = open_end(ALICE);
+
+    add_srq(server);
+    for (unsigned i = 0; i < 200; i++) {
+        add_qp(client, IBV_QPT_RC);
+        add_qp(server, IBV_QPT_RC);
+        connect_ends(client, server);
+        post_simple(client, server, IBV_WR_SEND, 8);
+    }
+    settle();
+    server->refills = 0;
+    post_receive(server, 0, 0, 8);
+    expect(server, IBV_WC_SUCCESS);
+    assert_in_range(server->refills, 1, 16);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -188,6 +206,7 @@ int main(void)
         RIG_TEST(a_stranger_neither_reaches_nor_breaks_a_qp),
         RIG_TEST(timers_expire_in_order_when_some_are_cancelled),
         RIG_TEST(one_post_to_an_srq_serves_all_who_wait),
+        RIG_TEST(one_receive_wakes_only_a_few_of_another_owners_qps),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -146,6 +146,8 @@ static void an_xrc_srq_can_go_midway(void **state)
     post_receive(b, 1, 0, MIB);
     post_simple(a, b, IBV_WR_SEND, MIB);
     step();
+    assert_ok(ops->destroy_srq(b->srq, &error));
+    assert_int_equal(unpolled(b), 0);
     close_end(b);
     assert_says(expect(a, IBV_WC_REM_INV_REQ_ERR).reason, "has no SRQ");
 }

@@ -4,10 +4,8 @@
  * and gives up when hardware would have used up its retries.
  */
 #include "daemon/device/cm.h"
-#include "daemon/device/software/device.h"
 #include "daemon/device/software/multicast.h"
 #include "daemon/device/software/requester.h"
-#include "daemon/device/software/responder.h"
 #include "proto/names.h"
 
 #include <arpa/inet.h>
@@ -251,8 +249,7 @@ static enum soft_outcome send_connected(struct soft_request *request)
     unsigned opcode = request->send->wr.opcode;
     enum soft_outcome outcome;
 
-    /* A responder may have seen the last bytes and gone, so it is asked again only for a receive.
-     */
+    /* A responder may have seen the last bytes and gone. Only a receive needs it again. */
     if (transfer->slot.copy && soft_collect_slice(transfer, work_is(opcode, WORK_ATOMIC)) &&
         transfer->bytes_done == request->length && !work_is(opcode, WORK_RECEIVED))
         return SOFT_DONE;
@@ -288,9 +285,13 @@ static enum soft_outcome send_datagram(struct soft_request *request)
     struct soft_segment segment = whole_segment(request, route->sl);
     struct list *members = NULL;
     struct ibv_grh grh;
+    char *gathered;
 
     if (status != COPY_DONE)
         return soft_copy_outcome(&request->result, status);
+    /* A sender that fails as one of the receivers is rewound, which would free these bytes. */
+    gathered = request->qp->transfer.gathered;
+    request->qp->transfer.gathered = NULL;
     if (route->is_global) {
         grh = make_grh(request);
         segment.grh = &grh;
@@ -303,6 +304,7 @@ static enum soft_outcome send_datagram(struct soft_request *request)
         list_for_each (member, members, struct soft_attachment, group_link)
             soft_receive_datagram(member->qp, &segment, qkey);
     }
+    free(gathered);
     return SOFT_DONE;
 }
 

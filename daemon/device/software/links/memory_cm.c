@@ -1,5 +1,4 @@
-/* The memory link's connection manager. Both ends are in the daemon, so every message arrives at
- * once. */
+/* The memory link's connection manager. Both ends are in the daemon, so messages arrive at once. */
 #include "daemon/device/software/cm_ports.h"
 #include "daemon/device/software/context.h"
 
