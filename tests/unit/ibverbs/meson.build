@@ -5,7 +5,7 @@ ibverbs_rig = static_library(
   dependencies: [base, cmocka, ibverbs_headers],
 )
 
-foreach name : ['devices', 'objects', 'work', 'windows']
+foreach name : ['devices', 'objects', 'slots', 'work', 'windows']
   executable(
     'test-ibverbs-' + name,
     'test-' + name + '.c',

@@ -1,6 +1,6 @@
 soft_rig = static_library('soft-rig', 'rig.c', dependencies: [soft_device, cmocka])
 
-foreach topic : ['fences', 'link', 'objects', 'protection', 'retries', 'slices']
+foreach topic : ['devices', 'fences', 'link', 'objects', 'protection', 'retries', 'slices']
   executable(
     'test-soft-' + topic,
     'test-@0@.c'.format(topic),
