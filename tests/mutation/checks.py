@@ -6,9 +6,10 @@ from pathlib import Path
 
 # The tests that guard a group of checks, as pytest's arguments, the quickest first.
 WINDOWS = ("tests/rpc/test_rpc_windows.py",)
-SOFTWARE = (("tests/unit/test_unit.py", "-k", "soft"), WINDOWS,
-            ("tests/conformance/test_conformance.py::test_conformance",))
+CONFORMANCE = ("tests/conformance/test_conformance.py::test_conformance",)
+SOFTWARE = (("tests/unit/test_unit.py", "-k", "soft"), WINDOWS, CONFORMANCE)
 IBVERBS = (("tests/unit/test_unit.py", "-k", "ibverbs"), WINDOWS)
+POSTING = (("tests/rpc/test_rpc_bad_work.py",),)
 QUOTAS = (("tests/rpc/test_rpc_quota.py",),)
 TENANTS = (("tests/rpc/test_rpc_tenants.py",),)
 REQUESTS = (("tests/rpc/test_rpc_ranges.py",), ("tests/rpc/test_rpc_bad_input.py",),
@@ -66,6 +67,14 @@ CHECKS = [
     Check("|| «grant->pd != pd»", SOFTWARE),
     Check("grant->window_type != IBV_MW_TYPE_2", SOFTWARE),
     Check("grant->qp_num != through_qp", SOFTWARE),
+    Check("right & ~attr->qp_access_flags", SOFTWARE),
+    Check("srq->domain != qp->domain", SOFTWARE),
+    Check("qp->attr.qkey == qkey", SOFTWARE, harmless=True),
+    Check("ah->pd != pair->pd", POSTING),
+
+    Check("!work_send_is_valid(qp->type, &qp->cap, entry->opcode, entry->flags, entry->count)",
+          POSTING),
+    Check("entry->count <= queue->max_sge", POSTING, harmless=True),
 
     Check("!mr || «mr->pd != pd»", IBVERBS),
     Check("written && !(mr->access & IBV_ACCESS_LOCAL_WRITE)", IBVERBS),
