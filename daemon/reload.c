@@ -19,7 +19,7 @@ struct host {
 
 static struct {
     const char *path;
-    struct crew crew;
+    struct job_queue jobs;
     struct job job;
     struct config *config;
     char *changes;
@@ -132,7 +132,7 @@ static void on_loaded(struct job *job)
 void reload_prepare(const char *path)
 {
     reload.path = path;
-    crew_init(&reload.crew);
+    job_queue_init(&reload.jobs);
     reload_calls_prepare(reload_request);
 }
 
@@ -145,7 +145,7 @@ void reload_request(void)
     service_reloading();
     reload_calls_begin();
     reload.job = (struct job){.work = load, .done = on_loaded};
-    crew_submit(&reload.crew, &reload.job);
+    job_queue_submit(&reload.jobs, &reload.job);
 }
 
 void reload_stop(void)

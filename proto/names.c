@@ -1,7 +1,6 @@
 #include "proto/names.h"
 
 #include "proto/handle.h"
-#include "proto/work.h"
 #include "util/macros.h"
 
 #include "proto/verbsd.pb-c.h"
@@ -42,11 +41,6 @@ const char *kind_quota_name(unsigned kind)
 bool kind_is_on_device(unsigned kind)
 {
     return kind < KIND_COUNT && kinds[kind].on_device;
-}
-
-const char *wr_opcode_name(unsigned opcode)
-{
-    return work_opcode(opcode).name;
 }
 
 const char *wc_opcode_name(unsigned opcode)

@@ -11,7 +11,6 @@ const char *kind_quota_name(unsigned kind); /* "pds", "cm_ids" */
 bool kind_is_on_device(unsigned kind);
 
 /* The constant without its prefix: "RDMA_WRITE", "RTS", "RC", "LOC_PROT_ERR". */
-const char *wr_opcode_name(unsigned opcode);
 const char *wc_opcode_name(unsigned opcode);
 const char *wc_status_name(unsigned status);
 const char *qp_state_name(unsigned state);

@@ -5,6 +5,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+const char *wr_opcode_name(unsigned opcode)
+{
+    return work_opcode(opcode).name;
+}
+
 int work_send_fault(enum ibv_qp_type type, const struct ibv_qp_cap *cap, unsigned opcode,
                     unsigned flags, uint64_t count, char *text, size_t size)
 {

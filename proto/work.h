@@ -95,6 +95,7 @@ static inline bool work_send_is_valid(enum ibv_qp_type type, const struct ibv_qp
     return count <= cap->max_send_sge;
 }
 
+const char *wr_opcode_name(unsigned opcode);
 /* For a request that is not valid: writes the cause, and gives -EINVAL or -EOPNOTSUPP. */
 int work_send_fault(enum ibv_qp_type type, const struct ibv_qp_cap *cap, unsigned opcode,
                     unsigned flags, uint64_t count, char *text, size_t size);

@@ -29,6 +29,14 @@ void share_deinit(struct share *share)
     list_remove(&share->link);
 }
 
+void share_put_first(struct share *share)
+{
+    if (!list_is_linked(&share->link))
+        return;
+    list_remove(&share->link);
+    list_prepend(&shares, &share->link);
+}
+
 static void enter(struct share *share, struct list *list, struct list *link)
 {
     if (list_is_linked(link))

@@ -42,6 +42,9 @@ void share_deinit(struct share *share);
 void polled_start(struct polled *polled);
 void runnable_wake(struct runnable *runnable);
 
+/* Gives it the next turn, if it has any use for one. */
+void share_put_first(struct share *share);
+
 /* Takes some tens of microseconds at most. True if there was work. */
 bool scheduler_run_round(void);
 /* Whether the loop can sleep: nothing is polled, and nothing has work. */

@@ -5,7 +5,7 @@
 
 static size_t pending;
 
-static void fill_seats(struct crew *crew);
+static void fill_slots(struct job_queue *jobs);
 
 void workers_prepare(void)
 {
@@ -20,53 +20,53 @@ size_t workers_pending(void)
     return pending;
 }
 
-void crew_init(struct crew *crew)
+void job_queue_init(struct job_queue *jobs)
 {
-    *crew = (struct crew){0};
-    list_init(&crew->waiting);
+    *jobs = (struct job_queue){0};
+    list_init(&jobs->waiting);
 }
 
-bool crew_is_idle(const struct crew *crew)
+bool job_queue_is_idle(const struct job_queue *jobs)
 {
-    for (size_t i = 0; i < CREW_SEATS; i++)
-        if (crew->seats[i].job)
+    for (size_t i = 0; i < WORKERS_PER_QUEUE; i++)
+        if (jobs->slots[i].job)
             return false;
     return true;
 }
 
 static void on_work(uv_work_t *request)
 {
-    struct job *job = container_of(request, struct seat, request)->job;
+    struct job *job = container_of(request, struct job_slot, request)->job;
 
     job->work(job);
 }
 
 static void on_done(uv_work_t *request, int status)
 {
-    struct seat *seat = container_of(request, struct seat, request);
+    struct job_slot *slot = container_of(request, struct job_slot, request);
 
-    seat->job->done(seat->job);
-    seat->job = NULL;
+    slot->job->done(slot->job);
+    slot->job = NULL;
     pending--;
-    fill_seats(request->data);
+    fill_slots(request->data);
 }
 
-static void fill_seats(struct crew *crew)
+static void fill_slots(struct job_queue *jobs)
 {
-    for (size_t i = 0; i < CREW_SEATS && !list_is_empty(&crew->waiting); i++) {
-        struct seat *seat = &crew->seats[i];
+    for (size_t i = 0; i < WORKERS_PER_QUEUE && !list_is_empty(&jobs->waiting); i++) {
+        struct job_slot *slot = &jobs->slots[i];
 
-        if (seat->job)
+        if (slot->job)
             continue;
-        seat->job = container_of(list_shift(&crew->waiting), struct job, link);
-        seat->request.data = crew;
-        uv_queue_work(uv_default_loop(), &seat->request, on_work, on_done);
+        slot->job = container_of(list_shift(&jobs->waiting), struct job, link);
+        slot->request.data = jobs;
+        uv_queue_work(uv_default_loop(), &slot->request, on_work, on_done);
     }
 }
 
-void crew_submit(struct crew *crew, struct job *job)
+void job_queue_submit(struct job_queue *jobs, struct job *job)
 {
     pending++;
-    list_append(&crew->waiting, &job->link);
-    fill_seats(crew);
+    list_append(&jobs->waiting, &job->link);
+    fill_slots(jobs);
 }

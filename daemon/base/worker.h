@@ -1,6 +1,6 @@
 /*
- * Runs what may block on libuv's thread pool. Each user has a crew with a few seats, so that nobody
- * can take up the whole pool.
+ * Runs what may block on libuv's thread pool. Each user has a queue of jobs with a few slots, so
+ * that nobody can take up the whole pool.
  */
 #pragma once
 
@@ -9,27 +9,27 @@
 #include <uv.h>
 
 #define WORKER_THREADS 32
-#define CREW_SEATS 2
+#define WORKERS_PER_QUEUE 2
 
 struct job {
     struct list link;
     void (*work)(struct job *job); /* on a worker */
-    void (*done)(struct job *job); /* then on the loop; may free the job, but not the crew */
+    void (*done)(struct job *job); /* then on the loop; may free the job, but not its queue */
 };
 
-struct crew {
+struct job_queue {
     struct list waiting;
-    struct seat {
+    struct job_slot {
         uv_work_t request;
         struct job *job;
-    } seats[CREW_SEATS];
+    } slots[WORKERS_PER_QUEUE];
 };
 
 /* Before the first job. */
 void workers_prepare(void);
-/* Jobs that wait or run, in all crews. */
+/* Jobs that wait or run, in all queues. */
 size_t workers_pending(void);
 
-void crew_init(struct crew *crew);
-bool crew_is_idle(const struct crew *crew);
-void crew_submit(struct crew *crew, struct job *job);
+void job_queue_init(struct job_queue *jobs);
+bool job_queue_is_idle(const struct job_queue *jobs);
+void job_queue_submit(struct job_queue *jobs, struct job *job);

@@ -3,7 +3,7 @@
  * that for every address. One that has both gets soft0 for loopback, the host's devices for any
  * other address, and both, on one port, for the wildcard.
  */
-#include "daemon/cm/operation.h"
+#include "daemon/cm/bind.h"
 #include "daemon/cm/policy.h"
 #include "daemon/core/devices.h"
 
@@ -47,7 +47,8 @@ static int open_bound(const struct device *device, struct cm_id *id, union cm_ad
                       struct error *error)
 {
     const struct cm_ops *ops = device->cm;
-    struct cm_socket model = {ops, &cm_id_host, device->is_software ? device : NULL, id, id->space};
+    struct cm_socket model = {ops, &cm_id_callbacks, device->is_software ? device : NULL, id,
+                              id->space};
     struct cm_socket *socket;
     /* A tenant's name is its account's, so the pointer tells tenants apart. */
     int result = ops->open(&model, id->object.client->identity.tenant, &socket, error);

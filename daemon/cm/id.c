@@ -39,13 +39,6 @@ const char *cm_state_name(enum cm_state state)
     return names[state];
 }
 
-struct cm_id *cm_id_listener(const struct cm_id *id)
-{
-    struct object *owner = id->object.owner.to;
-
-    return owner->class->kind == KIND_CM_ID ? (struct cm_id *)owner : NULL;
-}
-
 static void update_polling(struct cm_id *id)
 {
     if (id->poller)
@@ -257,7 +250,7 @@ static void discard_request(struct cm_id *listener, struct cm_socket *socket)
     listener->discard = discard;
     update_polling(listener);
     account_overdraw(account, RESOURCE_DESCRIPTORS, 1);
-    crew_submit(&account->crew, &discard->job);
+    job_queue_submit(&account->jobs, &discard->job);
 }
 
 static int adopt(struct cm_id *listener, struct cm_socket *socket, struct cm_id **result,
@@ -317,4 +310,4 @@ static const char *on_request(struct cm_socket *listener, struct cm_socket *sock
     return refusal;
 }
 
-const struct cm_host cm_id_host = {.event = on_event, .request = on_request};
+const struct cm_callbacks cm_id_callbacks = {.event = on_event, .request = on_request};

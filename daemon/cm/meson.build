@@ -1,6 +1,6 @@
 cm_lib = static_library(
   'cm',
-  files('bind.c', 'channel.c', 'id.c', 'operation.c', 'policy.c', 'requests.c'),
+  files('bind.c', 'channel.c', 'id.c', 'policy.c', 'requests.c'),
   dependencies: verbs,
 )
 cm = declare_dependency(link_with: cm_lib, dependencies: verbs)

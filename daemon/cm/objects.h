@@ -73,12 +73,18 @@ struct cm_id {
     struct cm_param greeting, rejection;
 };
 
-extern const struct cm_host cm_id_host;
+extern const struct cm_callbacks cm_id_callbacks;
+
+/* NULL unless its request is unfetched. */
+static inline struct cm_id *cm_id_listener(const struct cm_id *id)
+{
+    struct object *owner = id->object.owner.to;
+
+    return owner->class->kind == KIND_CM_ID ? (struct cm_id *)owner : NULL;
+}
 
 /* id.c */
 const char *cm_state_name(enum cm_state state);
-/* NULL unless its request is unfetched. */
-struct cm_id *cm_id_listener(const struct cm_id *id);
 /* Starts to poll `host`. */
 int cm_id_watch(struct cm_id *id, struct error *error);
 /* Brackets a worker's use of `host`. */

@@ -18,7 +18,7 @@ static bool holds_nothing(const struct account *account)
     for (size_t i = 0; i < RESOURCE_COUNT; i++)
         if (account->used[i])
             return false;
-    return crew_is_idle(&account->crew);
+    return job_queue_is_idle(&account->jobs);
 }
 
 static void account_free(struct account *account)
@@ -71,8 +71,8 @@ struct account *account_get(const struct identity *who)
     account->id = ++last_id;
     account->uid = who->tenant ? 0 : who->uid;
     list_init(&account->device_uses);
-    crew_init(&account->crew);
-    copy_queue_init(&account->copies, &account->crew);
+    job_queue_init(&account->jobs);
+    copy_queue_init(&account->copies, &account->jobs);
     share_init(&account->share);
     list_append(&accounts, &account->link);
     account_count++;
@@ -216,7 +216,7 @@ struct descriptor *descriptor_adopt(struct account *account, int fd)
 void descriptor_release(struct descriptor *descriptor)
 {
     if (descriptor)
-        crew_submit(&descriptor->account->crew, &descriptor->job);
+        job_queue_submit(&descriptor->account->jobs, &descriptor->job);
 }
 
 void descriptor_release_now(struct descriptor *descriptor)

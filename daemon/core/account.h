@@ -34,7 +34,7 @@ struct account {
     bool admitted;       /* ever; else it only holds sockets that were turned away */
     uint64_t used[RESOURCE_COUNT], refusals[RESOURCE_COUNT];
     struct list device_uses;
-    struct crew crew;
+    struct job_queue jobs;
     struct copy_queue copies;
     struct share share;
     struct log_limit log_limit, debug_limit;

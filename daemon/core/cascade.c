@@ -138,7 +138,7 @@ static int destroy_one(struct cascade *cascade, struct object *object)
         return finish_current(cascade, cascade->job_result);
     }
     if (!object->context || object->class->destroy_is_slow)
-        crew_submit(&object->client->account->crew, &cascade->job.base);
+        job_queue_submit(&object->client->account->jobs, &cascade->job.base);
     else
         context_submit(object->context, &cascade->job, false);
     return PENDING;

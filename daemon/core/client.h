@@ -7,7 +7,7 @@
 #define CLIENT_COMMAND_BYTES 64
 #define HANDLE_MAX_SLOTS (1U << HANDLE_SLOT_BITS)
 
-struct lane;
+struct client_queues;
 struct object;
 
 /*
@@ -49,7 +49,7 @@ struct client {
     struct handle_table handles;
     uint64_t handle_bytes_charged;
     uint64_t object_count, registered_bytes;
-    struct lane *lane;              /* the data path's */
+    struct client_queues *queues;   /* the data path's */
     struct descriptor *memory_file; /* once it has shared `space` */
     struct address_space space;
     struct copier copier;

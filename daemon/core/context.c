@@ -94,7 +94,7 @@ static void start_job(struct context *context)
     context->running = container_of(list_shift(&context->jobs), struct job, link);
     context->worker_job = (struct job){.work = on_work, .done = on_done};
     context_pause(context);
-    crew_submit(&context->object.client->account->crew, &context->worker_job);
+    job_queue_submit(&context->object.client->account->jobs, &context->worker_job);
 }
 
 bool contexts_start_jobs(void)

@@ -18,7 +18,7 @@ static struct list followed = LIST_INITIALIZER(followed);
 static uint64_t last_serial;
 static bool follows_rdmacm; /* which never lets go of a device by itself */
 static uv_fs_event_t monitor;
-static struct crew crew;
+static struct job_queue jobs;
 
 static struct {
     struct job job;
@@ -157,7 +157,7 @@ static void start_scan(void)
     scan.running = true;
     scan.last_serial = last_serial;
     scan.job = (struct job){.work = run_scan, .done = on_scanned};
-    crew_submit(&crew, &scan.job);
+    job_queue_submit(&jobs, &scan.job);
 }
 
 static void on_change(uv_fs_event_t *handle, const char *name, int events, int status)
@@ -169,7 +169,7 @@ static void on_change(uv_fs_event_t *handle, const char *name, int events, int s
 static void start_monitor(void)
 {
     if (!last_serial && !follows_rdmacm) {
-        crew_init(&crew);
+        job_queue_init(&jobs);
         uv_fs_event_init(uv_default_loop(), &monitor);
     }
     /* The folder goes with the last device, and its watch with it. */

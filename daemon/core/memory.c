@@ -54,7 +54,7 @@ void mapping_release(struct mapping *mapping)
     if (!mapping || --mapping->references)
         return;
     list_remove(&mapping->link);
-    crew_submit(&mapping->account->crew, &mapping->job);
+    job_queue_submit(&mapping->account->jobs, &mapping->job);
 }
 
 static int refuse_mapping(uint64_t length, struct error *error)

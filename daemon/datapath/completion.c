@@ -48,7 +48,8 @@ static int arm_device(struct cq *cq, uint32_t arming)
 
 /*
  * Most CQs are armed for everything while they are idle. One whose client may want solicited events
- * alone, from a device that cannot tell them apart, is armed as the client is, and relies on kicks.
+ * alone, from a device that cannot tell them apart, is armed as the client is, and relies on its
+ * doorbell.
  */
 void cq_rest(struct cq *cq)
 {

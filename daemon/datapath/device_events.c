@@ -77,7 +77,7 @@ static void stop_qp_later(void *qp_user, const char *reason)
     qp_force_error(qp_user, reason);
 }
 
-const struct device_host device_events_host = {
+const struct device_callbacks device_event_callbacks = {
     .complete = cq_on_completion,
     .cq_event = cq_on_device_event,
     .async_event = on_async_event,

@@ -1,9 +1,9 @@
 #include "daemon/datapath/engine.h"
 
 #include "daemon/base/timer.h"
+#include "daemon/datapath/client_queues.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/device_events.h"
-#include "daemon/datapath/lane.h"
 #include "daemon/datapath/wait_policy.h"
 
 /*
@@ -104,8 +104,9 @@ static void on_prepare(uv_prepare_t *handle)
         uv_idle_stop(&keep_awake);
 }
 
-void engine_catch_up(void)
+void engine_catch_up(struct client *client)
 {
+    share_put_first(&client->account->share);
     linger_ns = UINT64_MAX;
     for (int i = 0; i < CATCH_UP_ROUNDS; i++) {
         round_ns = monotonic_ns();
@@ -121,11 +122,11 @@ int engine_start(void)
     uv_prepare_init(uv_default_loop(), &before_poll);
     uv_prepare_start(&before_poll, on_prepare);
     wait_policy_start();
-    return lanes_start();
+    return doorbells_start();
 }
 
 void engine_stop(void)
 {
     uv_prepare_stop(&before_poll);
-    lanes_stop();
+    doorbells_stop();
 }

@@ -14,16 +14,16 @@ struct failure {
     struct error reason;
 };
 
-static void remember(struct lane *lane, const struct cq *cq,
+static void remember(struct client_queues *queues, const struct cq *cq,
                      const struct ring_completion *completion, const char *reason)
 {
     struct failure *failure;
 
-    if (lane->failure_count == MAX_REMEMBERED_FAILURES) {
-        failure = container_of(lane->failures.previous, struct failure, link);
+    if (queues->failure_count == MAX_REMEMBERED_FAILURES) {
+        failure = container_of(queues->failures.previous, struct failure, link);
         list_remove(&failure->link);
     } else if ((failure = malloc(sizeof(*failure)))) {
-        lane->failure_count++;
+        queues->failure_count++;
     } else {
         return; /* `explain` falls back on the meaning of the status */
     }
@@ -32,7 +32,7 @@ static void remember(struct lane *lane, const struct cq *cq,
     failure->qp_num = completion->qp_num;
     failure->status = completion->status;
     error_format(&failure->reason, "%s", reason);
-    list_prepend(&lane->failures, &failure->link);
+    list_prepend(&queues->failures, &failure->link);
 }
 
 void failure_record(struct work_queue *queue, const struct cq *cq,
@@ -44,7 +44,7 @@ void failure_record(struct work_queue *queue, const struct cq *cq,
     if (!reason)
         reason = wc_status_meaning(completion->status);
     cq->object.context->use->failures++;
-    remember(cq->object.client->lane, cq, completion, reason);
+    remember(cq->object.client->queues, cq, completion, reason);
     if (qp && !qp->error_cause)
         qp->error_cause = strdup(reason);
     snprintf(text, sizeof(text), "%s with wr_id %#" PRIx64 " completed with %s: %s",
@@ -58,7 +58,7 @@ void failure_explain(const struct cq *cq, const struct ibv_wc *wc, struct error 
     uint32_t *number = keymap_find(&cq->object.context->qps, wc->qp_num);
     const char *cause = number ? container_of(number, struct qp, number)->error_cause : NULL;
 
-    list_for_each (failure, &cq->object.client->lane->failures, struct failure, link) {
+    list_for_each (failure, &cq->object.client->queues->failures, struct failure, link) {
         if (failure->cq == cq->object.handle && failure->wr_id == wc->wr_id &&
             failure->qp_num == wc->qp_num && failure->status == wc->status) {
             *answer = failure->reason;
@@ -73,11 +73,11 @@ void failure_explain(const struct cq *cq, const struct ibv_wc *wc, struct error 
         error_format(answer, "%s", wc_status_meaning(wc->status));
 }
 
-void failures_forget(struct lane *lane)
+void failures_forget(struct client_queues *queues)
 {
-    while (!list_is_empty(&lane->failures))
-        free(container_of(list_shift(&lane->failures), struct failure, link));
-    lane->failure_count = 0;
+    while (!list_is_empty(&queues->failures))
+        free(container_of(list_shift(&queues->failures), struct failure, link));
+    queues->failure_count = 0;
 }
 
 static void show_state(struct work_queue *queue, enum ibv_qp_state state)
@@ -141,12 +141,12 @@ void qp_command_cancel(struct qp *qp)
     list_remove(&qp->command.job.base.link);
     free(qp->command.cause);
     memset(&qp->command, 0, sizeof(qp->command));
-    qp->object.client->lane->qp_commands--;
+    qp->object.client->queues->qp_commands--;
 }
 
 static void submit(struct qp *qp, bool stops)
 {
-    qp->object.client->lane->qp_commands++;
+    qp->object.client->queues->qp_commands++;
     qp->command.kind = stops ? QP_COMMAND_STOP : QP_COMMAND_QUERY;
     qp->command.job = (struct context_job){.base = {.work = on_work, .done = on_done}};
     /* A stop must not undo a reset that the client has asked for meanwhile. */

@@ -9,7 +9,7 @@
 void failure_record(struct work_queue *queue, const struct cq *cq,
                     const struct ring_completion *completion, const char *reason);
 void failure_explain(const struct cq *cq, const struct ibv_wc *wc, struct error *answer);
-void failures_forget(struct lane *lane);
+void failures_forget(struct client_queues *queues);
 
 /* Tells the client's side of the rings. `cause` may be NULL; the first one of an error is kept. */
 void qp_set_state(struct qp *qp, enum ibv_qp_state state, const char *cause);

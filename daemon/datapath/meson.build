@@ -6,7 +6,7 @@ datapath_lib = static_library(
     'device_events.c',
     'engine.c',
     'failure.c',
-    'lane.c',
+    'client_queues.c',
     'post.c',
     'queues.c',
     'retire.c',

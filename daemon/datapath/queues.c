@@ -4,31 +4,31 @@ uint64_t linger_ns, sends_posted;
 struct list cqs_to_announce = LIST_INITIALIZER(cqs_to_announce);
 
 /* A `worked_ns` of 0 is stamped by the next round, which saves reading the clock here. */
-void lane_start_polling(struct lane *lane)
+void client_queues_start_polling(struct client_queues *queues)
 {
-    if (list_is_linked(&lane->polled.link) || lane->client->leaving)
+    if (list_is_linked(&queues->polled.link) || queues->client->leaving)
         return;
-    lane->worked_ns = 0;
-    polled_start(&lane->polled);
-    if (lane->page)
-        atomic_store_explicit(&lane->page->watched, 1, memory_order_relaxed);
+    queues->worked_ns = 0;
+    polled_start(&queues->polled);
+    if (queues->page)
+        atomic_store_explicit(&queues->page->watched, 1, memory_order_relaxed);
 }
 
 void work_queue_start_polling(struct work_queue *queue)
 {
-    struct lane *lane;
+    struct client_queues *queues;
 
     if (!queue->memory.ring.header || list_is_linked(&queue->polled_link))
         return;
-    lane = queue->owner->client->lane;
+    queues = queue->owner->client->queues;
     queue->worked_ns = 0;
     atomic_store_explicit(&queue->memory.ring.header->watched, 1, memory_order_relaxed);
     /* Receives go to the device before the sends that may invite the peer to use them. */
     if (queue->receives)
-        list_prepend(&lane->polled_queues, &queue->polled_link);
+        list_prepend(&queues->polled_queues, &queue->polled_link);
     else
-        list_append(&lane->polled_queues, &queue->polled_link);
-    lane_start_polling(lane);
+        list_append(&queues->polled_queues, &queue->polled_link);
+    client_queues_start_polling(queues);
 }
 
 void cq_start_polling(struct cq *cq)

@@ -12,12 +12,12 @@
 #include "proto/ring.h"
 
 /* A client's share of the data path. */
-struct lane {
+struct client_queues {
     struct client *client;
     struct ring_wake_page *page; /* NULL until it is attached */
     struct mapping *mapping;
     struct descriptor *doorbell;
-    uint32_t next_kick;
+    uint32_t next_wake_slot;
 
     /* The wait policy's. */
     uint32_t shown_cpu, shown_turns;
@@ -26,7 +26,7 @@ struct lane {
     struct polled polled;
     struct list polled_queues;
     uint64_t worked_ns;
-    struct list unflushed; /* see lane_flush() */
+    struct list unflushed; /* see client_queues_flush() */
     bool flushing;
     unsigned qp_commands; /* unfinished; see failure.h */
 
@@ -189,7 +189,7 @@ extern uint64_t sends_posted;
 extern struct list cqs_to_announce;
 
 /* These do nothing more to what is polled already. */
-void lane_start_polling(struct lane *lane);
+void client_queues_start_polling(struct client_queues *queues);
 void work_queue_start_polling(struct work_queue *queue);
 void cq_start_polling(struct cq *cq);
 /* Takes up again what was put aside. */

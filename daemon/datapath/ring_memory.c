@@ -38,7 +38,7 @@ int ring_memory_attach(struct ring_memory *memory, struct object *owner,
     void *address;
     int result;
 
-    if (!owner->client->lane->page)
+    if (!owner->client->queues->page)
         return refuse(error, EINVAL, "attach_wake_page must come before the first ring");
     if (place->entries < MAX(depth, 1) || place->entries > RING_MAX_CQ_DEPTH ||
         (place->entries & (place->entries - 1)))

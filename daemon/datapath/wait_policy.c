@@ -73,30 +73,30 @@ static void show(_Atomic uint32_t *hint, uint32_t *shown, uint32_t value)
         atomic_store_explicit(hint, *shown = value, memory_order_relaxed);
 }
 
-static void note_neighbour(struct lane *lane)
+static void note_neighbour(struct client_queues *queues)
 {
     crowded_until_ns = round_ns + CROWDED_NS;
-    if (last_neighbour != lane->client->id && round_ns - last_neighbour_ns < TURNS_NS)
-        lane->takes_turns_until_ns = round_ns + TURNS_NS;
-    last_neighbour = lane->client->id;
+    if (last_neighbour != queues->client->id && round_ns - last_neighbour_ns < TURNS_NS)
+        queues->takes_turns_until_ns = round_ns + TURNS_NS;
+    last_neighbour = queues->client->id;
     last_neighbour_ns = round_ns;
 }
 
-void wait_policy_meet(struct lane *lane, bool worked)
+void wait_policy_meet(struct client_queues *queues, bool worked)
 {
-    struct ring_wake_page *page = lane->page;
+    struct ring_wake_page *page = queues->page;
     bool is_neighbour;
 
     if (!page)
         return;
-    show(&page->daemon_cpu, &lane->shown_cpu, own_cpu);
+    show(&page->daemon_cpu, &queues->shown_cpu, own_cpu);
     if (!worked)
         return;
     is_neighbour = atomic_load_explicit(&page->client_cpu, memory_order_relaxed) == own_cpu;
     if (is_neighbour)
-        note_neighbour(lane);
-    show(&page->takes_turns, &lane->shown_turns,
-         is_neighbour && round_ns < lane->takes_turns_until_ns);
+        note_neighbour(queues);
+    show(&page->takes_turns, &queues->shown_turns,
+         is_neighbour && round_ns < queues->takes_turns_until_ns);
 }
 
 bool wait_policy_end_round(bool was_idle)

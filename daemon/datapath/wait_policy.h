@@ -17,7 +17,7 @@
 void wait_policy_start(void);
 /* Returns how long a queue is polled without work. */
 uint64_t wait_policy_begin_round(void);
-/* For each lane that is polled in the round: trades hints with its client. */
-void wait_policy_meet(struct lane *lane, bool worked);
+/* For each client that is polled in the round: trades hints with its client. */
+void wait_policy_meet(struct client_queues *queues, bool worked);
 /* May nap, but not through an event on the loop. True if it did. */
 bool wait_policy_end_round(bool was_idle);

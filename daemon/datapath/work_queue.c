@@ -87,8 +87,9 @@ void work_queue_close(struct work_queue *queue)
     *queue = (struct work_queue){0};
 }
 
-/* A device that asks for receives when it needs them spares the client from kicking. */
-static bool needs_kicks(const struct work_queue *queue)
+/* A device that asks for receives when it needs them spares the client from ringing the doorbell.
+ */
+static bool needs_doorbell(const struct work_queue *queue)
 {
     const struct qp *qp = work_queue_qp(queue);
 
@@ -106,7 +107,7 @@ bool work_queue_serve(struct work_queue *queue)
         return false;
     }
     worked = post_from_ring(queue, ROUND_BATCH) > 0;
-    if (!needs_kicks(queue)) {
+    if (!needs_doorbell(queue)) {
         list_remove(&queue->polled_link);
         return worked;
     }

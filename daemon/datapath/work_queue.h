@@ -21,6 +21,6 @@ bool work_queue_serve(struct work_queue *queue);
 /* Posts all that is in the ring, for a request that depends on it. */
 void work_queue_catch_up(struct work_queue *queue);
 
-/* device_host.refill_qp and refill_srq */
+/* device_callbacks.refill_qp and refill_srq */
 void work_queue_refill_qp(void *user);
 void work_queue_refill_srq(void *user);

@@ -31,7 +31,7 @@ struct cm_event {
 };
 
 /* The daemon's side. Both run on the loop, also from inside an operation on another socket. */
-struct cm_host {
+struct cm_callbacks {
     void (*event)(struct cm_socket *socket, const struct cm_event *event);
     /*
      * Offers a new socket. The daemon takes it by setting its `user`, or else gives a constant that
@@ -43,7 +43,7 @@ struct cm_host {
 
 struct cm_socket {
     const struct cm_ops *ops;
-    const struct cm_host *host;
+    const struct cm_callbacks *callbacks;
     const struct device *device; /* a software device; librdmacm chooses its own */
     void *user;
     enum rdma_port_space space;

@@ -8,8 +8,9 @@
  * Rules for every operation:
  * - It returns 0, a count, or a negative errno, and fills `error` when it fails. Every slot is
  * filled unless it says otherwise; a verb that a device lacks gives EOPNOTSUPP.
- * - Pointers and array lengths come from the daemon and are good. Every other value is a client's:
- *   the backend checks it, or knows that its provider does.
+ * - Pointers and array lengths come from the daemon and are good. It has also checked access flags,
+ *   iovas, CQ flags, attribute masks, and the types of QPs and windows. Every other value is a
+ *   client's: the backend checks it, or knows that its provider does.
  * - On a device that `blocks`, creating, modifying, querying and destroying an object may wait for
  *   firmware. Such an operation runs on a worker, and meanwhile the loop makes no call on that
  *   context. Those marked "slow" can take seconds, so other operations go on beside them. The rest
@@ -59,7 +60,7 @@ struct device {
 /* `user` is the daemon's pointer, given back in callbacks. */
 struct device_context {
     struct device *device;
-    const struct device_host *host;
+    const struct device_callbacks *callbacks;
     void *user;
     struct copier *copier; /* the daemon sets it before any other call, for a software device */
     /* The daemon polls these and calls read_events(). They do not block; the backend closes them.
@@ -224,7 +225,7 @@ struct device_event {
  * What a backend may call from inside any operation that runs on the loop. The daemon calls nothing
  * back from them, except that a refill posts receives to the queue that it was asked about.
  */
-struct device_host {
+struct device_callbacks {
     /* A software device's completion. False if the CQ has overrun: the device then fails the QP. */
     bool (*complete)(void *cq_user, const struct device_wc *completion);
     /* A CQ that req_notify_cq() armed has a completion. It is now unarmed. */
@@ -249,8 +250,9 @@ struct device_ops {
     void (*release)(struct device *device);
 
     /* Slow. Reasons never show one `owner` the addresses or keys of another. */
-    int (*open_context)(struct device *device, struct share *owner, const struct device_host *host,
-                        void *user, struct device_context **context, struct error *error);
+    int (*open_context)(struct device *device, struct share *owner,
+                        const struct device_callbacks *callbacks, void *user,
+                        struct device_context **context, struct error *error);
     /* Slow. Cannot fail, and also frees the objects whose destruction failed. */
     void (*close_context)(struct device_context *context);
 

@@ -177,7 +177,7 @@ static void offer(struct cm_socket *listener, struct rdma_cm_id *id, const struc
 
     if (socket && rdma_migrate_id(id, socket->channel) == 0) {
         socket->id = id;
-        listener->host->request(listener, &socket->base, param);
+        listener->callbacks->request(listener, &socket->base, param);
         return;
     }
     /* Left on the listener's channel, it could not be given to a worker. */
@@ -216,7 +216,7 @@ static void host_read_event(struct cm_socket *socket)
     if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
         offer(socket, id, &param);
     else
-        socket->host->event(socket, &event);
+        socket->callbacks->event(socket, &event);
 }
 
 static void host_get_route(const struct cm_socket *socket, struct cm_route *route)

@@ -19,7 +19,7 @@ struct copy {
     bool is_running, is_posted;
 
     /* A worker has the rest while `is_running`. */
-    struct copy_request request;
+    struct copy_task request;
     enum stage stage;
     /* Who runs each stage. Another user's address space may go while the first one runs. */
     struct copy_queue *queues[STAGE_DONE];
@@ -61,7 +61,7 @@ void copy_mapped(char *to, const char *from, size_t length)
         MOVE_ENDING_IN(uint8_t, to, from, length);
 }
 
-static enum access_status run_atomic(const struct copy_request *request, uint64_t *old)
+static enum access_status run_atomic(const struct copy_task *request, uint64_t *old)
 {
     const struct location *word = &request->from;
     bool adds = request->operation == COPY_FETCH_ADD;
@@ -93,7 +93,7 @@ static enum copy_status judge(enum access_status status, const struct location *
 
 static void read_source(struct copy *copy)
 {
-    const struct copy_request *request = &copy->request;
+    const struct copy_task *request = &copy->request;
 
     if (request->operation != COPY_BYTES)
         copy->read_status = run_atomic(request, (uint64_t *)copy->bytes);
@@ -125,7 +125,7 @@ static struct copy_queue *queue_of(const struct location *location)
     return location->space ? location->space->queue : NULL;
 }
 
-static struct copy make_copy(const struct copy_request *request, char *bytes)
+static struct copy make_copy(const struct copy_task *request, char *bytes)
 {
     return (struct copy){.request = *request,
                          .queues = {queue_of(&request->from), queue_of(&request->to)},
@@ -164,7 +164,7 @@ static void report_unmapped(enum access_status *status, const struct location *l
 /* Straight after the access, while its address space is sure to exist. */
 static void report(struct copy *copy)
 {
-    const struct copy_request *request = &copy->request;
+    const struct copy_task *request = &copy->request;
 
     report_unmapped(&copy->read_status, &request->from, request->length,
                     request->operation == COPY_BYTES ? "a read" : "an atomic operation",
@@ -186,7 +186,7 @@ static struct copy_result result_of(const struct copy *copy)
     return result;
 }
 
-static struct copy_result run_on_loop(const struct copy_request *request)
+static struct copy_result run_on_loop(const struct copy_task *request)
 {
     static _Alignas(4096) char bounce[COPY_MAX_BYTES];
     struct copy copy = make_copy(request, bounce);
@@ -219,7 +219,7 @@ static void start_job(struct copy_queue *queue)
         copy->is_running = true;
         list_append(&queue->running, &copy->link);
     }
-    crew_submit(queue->crew, &queue->job);
+    job_queue_submit(queue->jobs, &queue->job);
 }
 
 static void pass_barriers(struct copy_queue *queue)
@@ -254,9 +254,9 @@ static void finish_copies(struct job *job)
     pass_barriers(queue);
 }
 
-void copy_queue_init(struct copy_queue *queue, struct crew *crew)
+void copy_queue_init(struct copy_queue *queue, struct job_queue *jobs)
 {
-    *queue = (struct copy_queue){.crew = crew, .job = {.work = run_copies, .done = finish_copies}};
+    *queue = (struct copy_queue){.jobs = jobs, .job = {.work = run_copies, .done = finish_copies}};
     list_init(&queue->waiting);
     list_init(&queue->running);
     list_init(&queue->barriers);
@@ -279,7 +279,7 @@ bool copy_barrier_start(struct copy_barrier *barrier, struct copy_queue *queue, 
     return true;
 }
 
-static struct copy *copy_new(const struct copy_request *request)
+static struct copy *copy_new(const struct copy_task *request)
 {
     struct copy *copy = malloc(sizeof(*copy) + request->length);
 
@@ -290,7 +290,7 @@ static struct copy *copy_new(const struct copy_request *request)
 
 enum copy_status copy_post(struct location to, const void *bytes, size_t length)
 {
-    struct copy_request request = {to, {(char *)bytes}, length, .is_last = true};
+    struct copy_task request = {to, {(char *)bytes}, length, .is_last = true};
     struct copy_queue *queue = queue_of(&to);
     struct copy *copy;
 
@@ -352,7 +352,7 @@ static bool is_same_place(const struct location *left, const struct location *ri
     return left->address == right->address && left->space == right->space;
 }
 
-static bool start(struct copy_slot *slot, const struct copy_request *request)
+static bool start(struct copy_slot *slot, const struct copy_task *request)
 {
     struct copier *copier = slot->copier;
 
@@ -367,9 +367,9 @@ static bool start(struct copy_slot *slot, const struct copy_request *request)
     return true;
 }
 
-struct copy_result copy_run(struct copy_slot *slot, const struct copy_request *request)
+struct copy_result copy_run(struct copy_slot *slot, const struct copy_task *request)
 {
-    const struct copy_request *first = slot->copy ? &slot->copy->request : NULL;
+    const struct copy_task *first = slot->copy ? &slot->copy->request : NULL;
     struct copy_result result = {.status = COPY_PENDING};
     struct copy_queue *queue;
 

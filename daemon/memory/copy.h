@@ -19,7 +19,7 @@
 
 /* The accesses to one user's memory. */
 struct copy_queue {
-    struct crew *crew;
+    struct job_queue *jobs;
     struct job job;
     struct list waiting, running; /* of copies; the worker reads `running` */
     struct list barriers;
@@ -43,7 +43,7 @@ enum copy_operation {
     COPY_COMPARE_SWAP,
 };
 
-struct copy_request {
+struct copy_task {
     struct location to, from;
     size_t length; /* 1 to COPY_MAX_BYTES */
     bool is_last;  /* its last word must be the last to become visible */
@@ -78,7 +78,7 @@ struct copy_slot {
  * Makes the copy, or starts it and gives COPY_PENDING. After each `wake`, check the keys again and
  * repeat the call; another request takes the place of the first.
  */
-struct copy_result copy_run(struct copy_slot *slot, const struct copy_request *request);
+struct copy_result copy_run(struct copy_slot *slot, const struct copy_task *request);
 /* Empties the slot if its copy has succeeded, for one who need not check anything again. */
 bool copy_collect(struct copy_slot *slot, struct copy_result *result);
 bool copy_is_queued(const struct copy_slot *slot);
@@ -103,4 +103,4 @@ struct copy_barrier {
 /* False if there is nothing to wait for. */
 bool copy_barrier_start(struct copy_barrier *barrier, struct copy_queue *queue, uint64_t position);
 
-void copy_queue_init(struct copy_queue *queue, struct crew *crew);
+void copy_queue_init(struct copy_queue *queue, struct job_queue *jobs);

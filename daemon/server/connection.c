@@ -2,8 +2,8 @@
 
 #include "daemon/base/interrupt.h"
 #include "daemon/core/activity.h"
+#include "daemon/datapath/client_queues.h"
 #include "daemon/datapath/engine.h"
-#include "daemon/datapath/lane.h"
 #include "daemon/server/dispatch.h"
 #include "daemon/server/wire.h"
 
@@ -21,7 +21,7 @@
 struct connection {
     struct client client;
     struct object root;
-    struct lane lane;
+    struct client_queues queues;
     struct wire wire;
     struct poller *poller;
     struct call call;
@@ -185,10 +185,10 @@ static bool awaits_copies(struct connection *connection)
 /* Work that was posted before a request goes before it. False if that needs more time. */
 static bool flush_posted_work(struct connection *connection, uint64_t deadline_ns)
 {
-    enum flush_result result = lane_flush(&connection->lane, deadline_ns);
+    enum flush_result result = client_queues_flush(&connection->queues, deadline_ns);
 
     if (result == FLUSH_DONE)
-        engine_catch_up();
+        engine_catch_up(&connection->client);
     return result != FLUSH_UNFINISHED && !awaits_copies(connection);
 }
 
@@ -235,7 +235,7 @@ static void tear_down(struct connection *connection)
     uint64_t *left_behind = connection->call.cascade.counts;
 
     if (connection->wire.socket) {
-        lane_halt(&connection->lane);
+        client_queues_halt(&connection->queues);
         watch_stop(client);
         poller_free(connection->poller);
         wire_close(&connection->wire, client->disconnect_code, client->disconnect_reason.text);
@@ -256,7 +256,7 @@ static void tear_down(struct connection *connection)
     left_behind[KIND_BUFFER] -= connection->ring_buffers;
     if (connection->greeted || client->disconnect_code)
         activity_disconnected(client, left_behind);
-    lane_finish(&connection->lane);
+    client_queues_finish(&connection->queues);
     client_retire(client);
     connection_free(connection);
 }
@@ -327,7 +327,7 @@ static int admit(struct connection *connection, struct error *error)
     connection->barrier.passed = on_barrier_passed;
     connection->call.client = client;
     connection->call.complete = on_call_complete;
-    lane_init(&connection->lane, client);
+    client_queues_init(&connection->queues, client);
     object_init_root(&connection->root, client);
     result = client_admit(client, error);
     if (result < 0)

@@ -41,7 +41,7 @@ int call_run(struct call *call, bool blocks, call_work *work, call_finish *finis
 {
     if (!blocks)
         return finish(call, work(call));
-    crew_submit(&call->client->account->crew, &make_job(call, NULL, work, finish)->base);
+    job_queue_submit(&call->client->account->jobs, &make_job(call, NULL, work, finish)->base);
     return PENDING;
 }
 

@@ -164,7 +164,7 @@ static int open_context(struct call *call)
     struct context *context = call->subject;
 
     return context->ops->open_context(context->device, &call->client->account->share,
-                                      &device_events_host, context, &context->hw, &call->error);
+                                      &device_event_callbacks, context, &context->hw, &call->error);
 }
 
 static int close_unwatched(struct call *call)

@@ -1,10 +1,10 @@
 /* Posting and polling by plain requests, and the requests that serve the rings. */
 #include "proto/work.h"
 
+#include "daemon/datapath/client_queues.h"
 #include "daemon/datapath/completion.h"
 #include "daemon/datapath/cq_ring.h"
 #include "daemon/datapath/engine.h"
-#include "daemon/datapath/lane.h"
 #include "daemon/datapath/post.h"
 #include "daemon/datapath/work_queue.h"
 #include "daemon/verbs/verbs.h"
@@ -88,7 +88,7 @@ static int finish_posting(struct call *call, struct work_queue *queue, int resul
 {
     if (call->reply.posted) {
         post_finish(queue);
-        engine_catch_up();
+        engine_catch_up(call->client);
     }
     return result;
 }
@@ -177,7 +177,7 @@ int serve_poll_cq(struct call *call, const Verbsd__PollCq *request)
         return result;
     if (cq->memory.mapping)
         return refuse(&call->error, EINVAL, "this CQ has a ring: poll there");
-    engine_catch_up();
+    engine_catch_up(call->client);
     cq_catch_up(cq);
     for (; count < MIN(request->count, COMPLETIONS_PER_POLL) && cq_ring_take(cq, &entry); count++) {
         pointers[count] = &messages[count];
@@ -194,8 +194,9 @@ int serve_poll_cq(struct call *call, const Verbsd__PollCq *request)
 
 int serve_attach_wake_page(struct call *call, const Verbsd__Extent *request)
 {
-    return lane_attach(call->client->lane, &(struct ring_place){request->buffer, request->offset},
-                       &call->descriptor, &call->error);
+    return client_queues_attach(call->client->queues,
+                                &(struct ring_place){request->buffer, request->offset},
+                                &call->descriptor, &call->error);
 }
 
 int serve_kick_queue(struct call *call, const Verbsd__Target *request)
@@ -205,7 +206,7 @@ int serve_kick_queue(struct call *call, const Verbsd__Target *request)
 
     if (result < 0)
         return result;
-    if (!lane_kick(call->client->lane, request->handle))
+    if (!client_queues_wake(call->client->queues, request->handle))
         return refuse(&call->error, EINVAL, "only a QP, SRQ or CQ can be kicked, and no %s",
                       kind_label(object->class->kind));
     if (object->class->kind == KIND_QP)

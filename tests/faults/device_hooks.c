@@ -10,7 +10,7 @@
 /* clang-format off */
 #define DEVICE_CALLS(X) \
     X(open_context, (a, b, c, d, e, error), struct device *a, struct share *b, \
-      const struct device_host *c, void *d, struct device_context **e) \
+      const struct device_callbacks *c, void *d, struct device_context **e) \
     X(query_device, (a, b, error), struct device_context *a, struct ibv_device_attr_ex *b) \
     X(query_port, (a, b, c, error), struct device_context *a, uint8_t b, struct ibv_port_attr *c) \
     X(query_gid, (a, b, c, d, error), struct device_context *a, uint8_t b, uint32_t c, \

@@ -40,7 +40,7 @@ struct peer peers[PEER_COUNT];
 struct recent shared_numbers[NUMBER_COUNT];
 
 static uint64_t now_ns = NS_PER_S;
-static uv_work_t *jobs[2 * CREW_SEATS];
+static uv_work_t *jobs[2 * WORKERS_PER_QUEUE];
 static size_t job_count;
 static uint32_t last_card_number;
 static unsigned calls_until_fault; /* or 0 for no fault */
@@ -98,7 +98,7 @@ int read_clock(clockid_t clock, struct timespec *time)
 
 int queue_job(uv_loop_t *loop, uv_work_t *request, uv_work_cb work, uv_after_work_cb done)
 {
-    require(job_count < ARRAY_SIZE(jobs), "more jobs run than the two accounts have seats");
+    require(job_count < ARRAY_SIZE(jobs), "more jobs run than the two accounts have slots");
     request->work_cb = work;
     request->after_work_cb = done;
     jobs[job_count++] = request;

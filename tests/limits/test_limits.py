@@ -85,9 +85,7 @@ def resized_cq(end, size):
 def responder_with_depth(end, size):
     end.qp = end.create_qp()
     end.to_init()
-    end.modify(QpMask.AV | QpMask.PATH_MTU | QpMask.DEST_QPN | QpMask.RQ_PSN
-               | QpMask.MAX_DEST_RD_ATOMIC | QpMask.MIN_RNR_TIMER, QpState.RTR,
-               ah_attr=end.path(), path_mtu=3, max_dest_rd_atomic=size)
+    end.to_rtr(0, max_dest_rd_atomic=size)
 
 
 def ring_cq(end, cqe=1, entries=1, stride=64):
@@ -191,9 +189,7 @@ def test_the_length_of_a_message(end):
 def test_the_length_of_a_datagram(end):
     limit = LIMITS["SOFT_MTU_BYTES"]
     end.qp = end.create_qp(qp_type=QpType.UD)
-    end.modify(QpMask.PKEY_INDEX | QpMask.PORT | QpMask.QKEY, QpState.INIT, port_num=1)
-    end.modify(0, QpState.RTR)
-    end.modify(QpMask.SQ_PSN, QpState.RTS)
+    end.bring_up_ud()
     end.post_send(Opcode.SEND, end.sge(0, limit + 1),
                   ah=end.connection.create_ah(pd=end.pd, attr=end.path()).handle)
     assert_too_long(end, limit)

@@ -140,7 +140,7 @@ void ibverbs_complete_refused(struct ibverbs_qp *qp, uint64_t wr_id, enum ibv_wc
             .reason = "a completion was lost because the daemon is out of memory",
         };
 
-        context->host->async_event(context->user, &event);
+        context->callbacks->async_event(context->user, &event);
         return;
     }
     tracked->qp_num = qp->base.qp_num;

@@ -127,8 +127,9 @@ static void close_context(struct device_context *base)
     free(context);
 }
 
-static int open_context(struct device *base, struct share *owner, const struct device_host *host,
-                        void *user, struct device_context **opened, struct error *error)
+static int open_context(struct device *base, struct share *owner,
+                        const struct device_callbacks *callbacks, void *user,
+                        struct device_context **opened, struct error *error)
 {
     struct ibverbs_device *device = container_of(base, struct ibverbs_device, base);
     struct ibverbs_context *context;
@@ -139,7 +140,7 @@ static int open_context(struct device *base, struct share *owner, const struct d
     context = calloc(1, sizeof(*context));
     if (!context)
         return refuse_no_memory(error);
-    context->base = (struct device_context){.device = base, .host = host, .user = user};
+    context->base = (struct device_context){.device = base, .callbacks = callbacks, .user = user};
     context->driver = device->driver;
     for (int kind = 0; kind < KIND_COUNT; kind++)
         list_init(&context->objects[kind]);

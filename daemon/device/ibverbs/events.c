@@ -24,10 +24,10 @@ static bool record_state(struct ibverbs_qp *qp, enum ibv_qp_state state)
 
 static void report_state(struct ibverbs_qp *qp, enum ibv_qp_state state, const char *reason)
 {
-    const struct device_host *host = qp->base.context->host;
+    const struct device_callbacks *callbacks = qp->base.context->callbacks;
 
-    if (record_state(qp, state) && host->qp_failed)
-        host->qp_failed(qp->base.user, state, reason);
+    if (record_state(qp, state) && callbacks->qp_failed)
+        callbacks->qp_failed(qp->base.user, state, reason);
 }
 
 static int query(struct ibverbs_qp *qp, struct ibv_qp_attr *attr, unsigned mask)
@@ -50,7 +50,7 @@ int ibverbs_query_qp(struct device_qp *qp, struct ibv_qp_attr *attr, struct erro
 /* A driver that flushes lazily needs these calls in the midst of posting, and has no firmware. */
 static bool defers_commands(const struct ibverbs_qp *qp)
 {
-    return qp->base.context->host->query_qp_later &&
+    return qp->base.context->callbacks->query_qp_later &&
            !context_of(qp->base.context)->driver->lazy_flush;
 }
 
@@ -62,7 +62,7 @@ static void ask_state(struct ibverbs_qp *qp, const char *reason)
     if (qp->state == IBV_QPS_ERR)
         return;
     if (defers_commands(qp))
-        qp->base.context->host->query_qp_later(qp->base.user, reason);
+        qp->base.context->callbacks->query_qp_later(qp->base.user, reason);
     else if (query(qp, &attr, IBV_QP_STATE) == 0)
         report_state(qp, attr.qp_state, reason);
 }
@@ -87,7 +87,7 @@ void ibverbs_qp_fail(struct ibverbs_qp *qp, const char *reason)
     if (qp->state == IBV_QPS_ERR)
         return;
     if (defers_commands(qp))
-        qp->base.context->host->stop_qp_later(qp->base.user, reason);
+        qp->base.context->callbacks->stop_qp_later(qp->base.user, reason);
     else
         move_to_error(qp);
     report_state(qp, IBV_QPS_ERR, reason);
@@ -102,7 +102,7 @@ void ibverbs_qp_posted(struct ibverbs_qp *qp)
 void ibverbs_cq_notified(struct ibverbs_cq *cq)
 {
     cq->armed = false;
-    cq->base.context->host->cq_event(cq->base.user);
+    cq->base.context->callbacks->cq_event(cq->base.user);
 }
 
 static int read_completion_event(struct ibverbs_context *context)
@@ -170,7 +170,7 @@ static int read_async_event(struct ibverbs_context *context)
     if (event.type == IBV_EVENT_DEVICE_FATAL)
         return -EIO;
     if (wanted)
-        context->base.host->async_event(context->base.user, &event);
+        context->base.callbacks->async_event(context->base.user, &event);
     return 0;
 }
 
@@ -198,7 +198,7 @@ int ibverbs_read_events(struct device_context *base)
         return 0;
     if (!context->told_gone) {
         context->told_gone = true;
-        base->host->async_event(base->user, &fatal);
+        base->callbacks->async_event(base->user, &fatal);
     }
     return -EIO;
 }

@@ -16,14 +16,15 @@ static const uint32_t limits[KIND_COUNT] = {
     [KIND_PD] = SOFT_MAX_PD, [KIND_XRCD] = SOFT_MAX_XRCD,
 };
 
-int soft_open_context(struct device *device, struct share *owner, const struct device_host *host,
-                      void *user, struct device_context **context, struct error *error)
+int soft_open_context(struct device *device, struct share *owner,
+                      const struct device_callbacks *callbacks, void *user,
+                      struct device_context **context, struct error *error)
 {
     struct soft_context *opened = calloc(1, sizeof(*opened));
 
     if (!opened)
         return refuse_no_memory(error);
-    opened->base = (struct device_context){.device = device, .host = host, .user = user};
+    opened->base = (struct device_context){.device = device, .callbacks = callbacks, .user = user};
     opened->owner = owner;
     for (unsigned kind = 0; kind < KIND_COUNT; kind++)
         list_init(&opened->objects[kind]);
@@ -75,5 +76,5 @@ void soft_raise_event(struct device_context *context, enum ibv_event_type type, 
 {
     struct device_event event = {.type = type, .user = user, .reason = reason};
 
-    context->host->async_event(context->user, &event);
+    context->callbacks->async_event(context->user, &event);
 }

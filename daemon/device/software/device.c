@@ -147,13 +147,13 @@ static bool ignore_completion(void *cq_user, const struct device_wc *completion)
 static void close_context(struct device_context *context)
 {
     /* The daemon may have freed what the user pointers of leftover objects point to. */
-    static const struct device_host gone = {.complete = ignore_completion,
-                                            .async_event = ignore_event,
-                                            .refill_qp = ignore_queue,
-                                            .refill_srq = ignore_queue};
+    static const struct device_callbacks gone = {.complete = ignore_completion,
+                                                 .async_event = ignore_event,
+                                                 .refill_qp = ignore_queue,
+                                                 .refill_srq = ignore_queue};
     struct error error;
 
-    context->host = &gone;
+    context->callbacks = &gone;
     for (enum kind kind = KIND_COUNT; kind-- > 0;)
         for (void *object; (object = soft_object_any(context, kind));)
             destroy_object(kind, object, &error);

@@ -165,7 +165,7 @@ static bool refill_srq(struct soft_srq *srq, uint32_t wanted)
     while (srq->receives.count < wanted) {
         uint32_t before = srq->receives.count;
 
-        srq->base.context->host->refill_srq(srq->base.user);
+        srq->base.context->callbacks->refill_srq(srq->base.user);
         if (srq->receives.count == before)
             return false;
     }
@@ -186,7 +186,7 @@ const struct soft_receive *soft_next_receive(struct soft_qp *qp, struct soft_srq
 
     const struct device_qp *holder = &list_first(&qp->holds, struct soft_hold, link)->base;
 
-    holder->context->host->refill_qp(holder->user);
+    holder->context->callbacks->refill_qp(holder->user);
     qp->starved = qp->receives.count == 0;
     return fifo_first(&qp->receives);
 }

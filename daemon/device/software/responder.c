@@ -138,7 +138,7 @@ static enum soft_outcome run_atomic(struct response *response)
 {
     const struct device_send_wr *header = response->segment->header;
     struct soft_transfer *transfer = response->segment->transfer;
-    struct copy_request request = {
+    struct copy_task request = {
         .from = response->memory.span[0].start,
         .length = sizeof(uint64_t),
         .operation =

@@ -68,8 +68,8 @@ struct copy_result soft_copy_slice(struct soft_transfer *transfer, const struct 
         struct soft_span target = span_from(to, offset), source = span_from(from, offset);
 
         length = MIN(length, MIN(target.length, source.length));
-        result = copy_run(&transfer->slot, &(struct copy_request){target.start, source.start,
-                                                                  length, length == left});
+        result = copy_run(&transfer->slot,
+                          &(struct copy_task){target.start, source.start, length, length == left});
     } else {
         copy_mapped_spans(to, from, offset, offset + length);
         result.length = length;

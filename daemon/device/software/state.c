@@ -31,7 +31,7 @@ static void hand_over(struct device_context *context, const struct held *held)
 
     if (held->is_event)
         soft_raise_event(context, held->event, held->user, NULL);
-    else if (!context->host->complete(held->user, &held->completion) && qp &&
+    else if (!context->callbacks->complete(held->user, &held->completion) && qp &&
              qp->epoch == held->epoch)
         fail_for_overrun(qp);
 }
@@ -126,7 +126,7 @@ static bool add_completion(const struct soft_qp *qp, struct device_cq *cq,
         soft_fence_completions(cq->context);
     held = hold_back(soft_context_of(cq->context), cq->user, completion->reason);
     if (!held)
-        return cq->context->host->complete(cq->user, completion);
+        return cq->context->callbacks->complete(cq->user, completion);
     held->epoch = qp->epoch;
     held->completion = *completion;
     held->completion.reason = completion->reason ? held->reason : NULL;
@@ -229,10 +229,10 @@ void soft_fail_qp(struct soft_qp *qp, enum ibv_qp_state state, const struct soft
         return;
     /* First, so that whoever hears of the last WQE already finds the QP failed. */
     list_for_each (hold, &qp->holds, struct soft_hold, link) {
-        const struct device_host *host = hold->base.context->host;
+        const struct device_callbacks *callbacks = hold->base.context->callbacks;
 
-        if (host->qp_failed)
-            host->qp_failed(hold->base.user, state, text_for(fault, hold));
+        if (callbacks->qp_failed)
+            callbacks->qp_failed(hold->base.user, state, text_for(fault, hold));
     }
     soft_enter_state(qp, state);
 }

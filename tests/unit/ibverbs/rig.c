@@ -83,13 +83,14 @@ void rig_scan(const char *driver)
 
 int rig_open(void)
 {
-    static const struct device_host host = {
+    static const struct device_callbacks callbacks = {
         .cq_event = on_cq_event,
         .async_event = on_async_event,
         .qp_failed = on_qp_failed,
     };
 
-    return rig.ops->open_context(rig.device, NULL, &host, &rig.context, &rig.context, &rig.error);
+    return rig.ops->open_context(rig.device, NULL, &callbacks, &rig.context, &rig.context,
+                                 &rig.error);
 }
 
 struct device_mr *rig_region(struct device_pd *pd, uint64_t length, unsigned access)

@@ -65,11 +65,11 @@ static void on_qp_failed(void *user, enum ibv_qp_state state, const char *reason
     snprintf(end->failure_reason, sizeof(end->failure_reason), "%s", reason);
 }
 
-static const struct device_host host = {.complete = on_completion,
-                                        .async_event = on_async_event,
-                                        .refill_qp = on_refill,
-                                        .refill_srq = on_refill,
-                                        .qp_failed = on_qp_failed};
+static const struct device_callbacks callbacks = {.complete = on_completion,
+                                                  .async_event = on_async_event,
+                                                  .refill_qp = on_refill,
+                                                  .refill_srq = on_refill,
+                                                  .qp_failed = on_qp_failed};
 
 int rig_setup(void **state)
 {
@@ -126,7 +126,7 @@ struct end *open_end(struct share *owner)
 
     struct device_mr_attr region = {end->buffer, BUFFER_SIZE, end->iova, ALL_RIGHTS};
 
-    assert_ok(ops->open_context(device, owner, &host, end, &end->context, &error));
+    assert_ok(ops->open_context(device, owner, &callbacks, end, &end->context, &error));
     copy_queue_init(&end->copies, NULL);
     end->copier.queue = &end->copies;
     end->context->copier = &end->copier;

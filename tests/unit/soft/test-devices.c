@@ -120,9 +120,9 @@ static struct cm_event last_event;
 
 static struct cm_socket *open_socket(unsigned index)
 {
-    static const struct cm_host host = {on_cm_event, on_cm_request};
+    static const struct cm_callbacks callbacks = {on_cm_event, on_cm_request};
     const struct cm_ops *cm = devices[index]->cm;
-    struct cm_socket model = {cm, &host, devices[index], &last_event, RDMA_PS_TCP}, *socket;
+    struct cm_socket model = {cm, &callbacks, devices[index], &last_event, RDMA_PS_TCP}, *socket;
 
     assert_ok(cm->open(&model, NULL, &socket, &error));
     return socket;

@@ -49,7 +49,7 @@ static bool is_datagram(const struct soft_socket *socket)
 
 static int tell(struct soft_socket *socket, struct cm_event event)
 {
-    socket->base.host->event(&socket->base, &event);
+    socket->base.callbacks->event(&socket->base, &event);
     return 0;
 }
 
@@ -304,7 +304,7 @@ static const char *offer(struct soft_socket *socket, struct soft_socket *listene
         .knows_peer = true,
         .terms = request->conn,
     };
-    refusal = listener->base.host->request(&listener->base, &child->base, request);
+    refusal = listener->base.callbacks->request(&listener->base, &child->base, request);
     if (refusal) {
         free(child);
         return refusal;

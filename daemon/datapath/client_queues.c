@@ -1,4 +1,4 @@
-#include "daemon/datapath/lane.h"
+#include "daemon/datapath/client_queues.h"
 
 #include "daemon/datapath/failure.h"
 #include "daemon/datapath/post.h"
@@ -27,10 +27,10 @@ static void on_doorbells(void *unused, int events)
     int count = epoll_wait(doorbells, rung, DOORBELLS_PER_TURN, 0);
 
     for (int i = 0; i < count; i++)
-        lane_start_polling(rung[i].data.ptr);
+        client_queues_start_polling(rung[i].data.ptr);
 }
 
-int lanes_start(void)
+int doorbells_start(void)
 {
     doorbells = epoll_create1(EPOLL_CLOEXEC);
     if (doorbells < 0)
@@ -42,7 +42,7 @@ int lanes_start(void)
     return 0;
 }
 
-void lanes_stop(void)
+void doorbells_stop(void)
 {
     poller_free(doorbell_poller);
     doorbell_poller = NULL;
@@ -61,21 +61,21 @@ static bool is_eventfd(int fd)
     return readlink(path, name, sizeof(name)) == sizeof(name) - 1 && strcmp(name, expected) == 0;
 }
 
-int lane_attach(struct lane *lane, const struct ring_place *place, struct descriptor **doorbell,
-                struct error *error)
+int client_queues_attach(struct client_queues *queues, const struct ring_place *place,
+                         struct descriptor **doorbell, struct error *error)
 {
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = lane};
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = queues};
     struct mapping *mapping;
     void *page;
     int result;
 
-    if (lane->page)
+    if (queues->page)
         return refuse(error, EBUSY, "this connection already has a wake page");
     if (!*doorbell)
         return refuse(error, EBADF, "the request needs a descriptor: an eventfd");
     if (!is_eventfd((*doorbell)->fd))
         return refuse(error, EINVAL, "the doorbell must be an eventfd");
-    result = ring_memory_map(lane->client, place->buffer, place->offset, sizeof(*lane->page),
+    result = ring_memory_map(queues->client, place->buffer, place->offset, sizeof(*queues->page),
                              &mapping, &page, error);
     if (result < 0)
         return result;
@@ -84,34 +84,34 @@ int lane_attach(struct lane *lane, const struct ring_place *place, struct descri
         mapping_release(mapping);
         return result;
     }
-    lane->page = page;
-    lane->mapping = mapping;
-    lane->doorbell = *doorbell;
+    queues->page = page;
+    queues->mapping = mapping;
+    queues->doorbell = *doorbell;
     *doorbell = NULL;
     return 0;
 }
 
-void lane_halt(struct lane *lane)
+void client_queues_halt(struct client_queues *queues)
 {
-    list_remove(&lane->polled.link);
-    if (!lane->doorbell)
+    list_remove(&queues->polled.link);
+    if (!queues->doorbell)
         return;
     /* Closing would not remove it, since the client holds it too. */
-    epoll_ctl(doorbells, EPOLL_CTL_DEL, lane->doorbell->fd, NULL);
-    descriptor_release_now(lane->doorbell);
-    lane->doorbell = NULL;
+    epoll_ctl(doorbells, EPOLL_CTL_DEL, queues->doorbell->fd, NULL);
+    descriptor_release_now(queues->doorbell);
+    queues->doorbell = NULL;
 }
 
-void lane_finish(struct lane *lane)
+void client_queues_finish(struct client_queues *queues)
 {
-    lane_halt(lane);
-    mapping_release(lane->mapping);
-    failures_forget(lane);
+    client_queues_halt(queues);
+    mapping_release(queues->mapping);
+    failures_forget(queues);
 }
 
-struct object *lane_kick(struct lane *lane, uint64_t handle)
+struct object *client_queues_wake(struct client_queues *queues, uint64_t handle)
 {
-    struct object *object = object_lookup(lane->client, handle, handle_kind(handle));
+    struct object *object = object_lookup(queues->client, handle, handle_kind(handle));
     struct qp *qp = (struct qp *)object;
 
     if (!object)
@@ -132,91 +132,91 @@ struct object *lane_kick(struct lane *lane, uint64_t handle)
     }
 }
 
-static bool take_kicks(struct lane *lane)
+static bool read_wake_page(struct client_queues *queues)
 {
     unsigned taken = 0;
 
-    for (; lane->page && taken < RING_KICK_SLOTS; taken++, lane->next_kick++) {
-        _Atomic uint64_t *slot = &lane->page->kicks[lane->next_kick % RING_KICK_SLOTS];
+    for (; queues->page && taken < RING_KICK_SLOTS; taken++, queues->next_wake_slot++) {
+        _Atomic uint64_t *slot = &queues->page->kicks[queues->next_wake_slot % RING_KICK_SLOTS];
         uint64_t handle = atomic_load_explicit(slot, memory_order_acquire);
 
         if (!handle)
             break;
         atomic_store_explicit(slot, 0, memory_order_relaxed);
-        lane_kick(lane, handle);
+        client_queues_wake(queues, handle);
     }
     return taken > 0;
 }
 
 /* One round's work for a client, which may leave it idle. True if there were work requests. */
-static bool poll_lane(struct polled *polled)
+static bool poll_client(struct polled *polled)
 {
-    struct lane *lane = container_of(polled, struct lane, polled);
-    bool worked = take_kicks(lane);
-    const struct list *last = lane->polled_queues.previous;
+    struct client_queues *queues = container_of(polled, struct client_queues, polled);
+    bool worked = read_wake_page(queues);
+    const struct list *last = queues->polled_queues.previous;
 
-    for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&lane->polled_queues); i++) {
+    for (int i = 0; i < QUEUES_PER_ROUND && !list_is_empty(&queues->polled_queues); i++) {
         struct work_queue *queue =
-            container_of(list_rotate(&lane->polled_queues), struct work_queue, polled_link);
+            container_of(list_rotate(&queues->polled_queues), struct work_queue, polled_link);
 
         worked |= work_queue_serve(queue);
         if (&queue->polled_link == last)
             break;
     }
-    wait_policy_meet(lane, worked);
-    if (!has_lingered(&lane->worked_ns, worked) || !list_is_empty(&lane->polled_queues))
+    wait_policy_meet(queues, worked);
+    if (!has_lingered(&queues->worked_ns, worked) || !list_is_empty(&queues->polled_queues))
         return worked;
 
-    list_remove(&lane->polled.link);
-    if (lane->page)
-        stop_watching(&lane->page->watched);
-    if (!take_kicks(lane))
+    list_remove(&queues->polled.link);
+    if (queues->page)
+        stop_watching(&queues->page->watched);
+    if (!read_wake_page(queues))
         return false;
-    lane_start_polling(lane);
+    client_queues_start_polling(queues);
     return true;
 }
 
-void lane_init(struct lane *lane, struct client *client)
+void client_queues_init(struct client_queues *queues, struct client *client)
 {
-    *lane = (struct lane){.client = client,
-                          .polled = {.share = &client->account->share, .poll = poll_lane}};
-    list_init(&lane->polled_queues);
-    list_init(&lane->unflushed);
-    list_init(&lane->failures);
-    client->lane = lane;
+    *queues = (struct client_queues){
+        .client = client, .polled = {.share = &client->account->share, .poll = poll_client}};
+    list_init(&queues->polled_queues);
+    list_init(&queues->unflushed);
+    list_init(&queues->failures);
+    client->queues = queues;
 }
 
 /* A client that keeps posting gets one queue's depth flushed, and no more. */
-static void begin_flush(struct lane *lane)
+static void begin_flush(struct client_queues *queues)
 {
-    list_for_each (queue, &lane->polled_queues, struct work_queue, polled_link) {
+    list_for_each (queue, &queues->polled_queues, struct work_queue, polled_link) {
         if (!ring_peek(&queue->memory.ring, queue->consumed))
             continue;
         queue->flush_end = queue->consumed + queue->depth;
-        list_append(&lane->unflushed, &queue->flush_link);
+        list_append(&queues->unflushed, &queue->flush_link);
     }
 }
 
-enum flush_result lane_flush(struct lane *lane, uint64_t deadline_ns)
+enum flush_result client_queues_flush(struct client_queues *queues, uint64_t deadline_ns)
 {
-    if (lane->qp_commands)
+    if (queues->qp_commands)
         return FLUSH_UNFINISHED;
-    if (!lane->flushing) {
-        take_kicks(lane);
-        if (list_is_empty(&lane->polled_queues))
+    if (!queues->flushing) {
+        read_wake_page(queues);
+        if (list_is_empty(&queues->polled_queues))
             return FLUSH_NOTHING;
-        lane->flushing = true;
-        begin_flush(lane);
+        queues->flushing = true;
+        begin_flush(queues);
     }
-    while (!list_is_empty(&lane->unflushed)) {
-        struct work_queue *queue = list_first(&lane->unflushed, struct work_queue, flush_link);
+    while (!list_is_empty(&queues->unflushed)) {
+        struct work_queue *queue = list_first(&queues->unflushed, struct work_queue, flush_link);
 
         if ((int32_t)(queue->flush_end - queue->consumed) <= 0 ||
             post_from_ring(queue, FLUSH_BATCH) < FLUSH_BATCH)
             list_remove(&queue->flush_link);
-        if (!list_is_empty(&lane->unflushed) && monotonic_ns() >= deadline_ns)
+        if (!list_is_empty(&queues->unflushed) && monotonic_ns() >= deadline_ns)
             return FLUSH_UNFINISHED;
     }
-    lane->flushing = false;
+    queues->flushing = false;
     return FLUSH_DONE;
 }

@@ -31,9 +31,6 @@ struct cm_operation {
     struct cm_binding *binding;
 };
 
-/* Copies `operation`, carries it out, and returns as a handler does. */
-int cm_operation_start(struct call *call, const struct cm_operation *operation);
-
 /*
  * Gives the idle id of the operation in call->subject its sockets, and binds them. Then it calls
  * `then`, with the result.
