@@ -1,4 +1,4 @@
-/* A client's wake page, doorbell and hot queues. */
+/* A client's wake page, doorbell and polled queues. */
 #pragma once
 
 #include "daemon/datapath/queues.h"

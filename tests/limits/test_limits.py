@@ -13,7 +13,7 @@ from harness import ROOT, Daemon, build_path, run
 from harness.clients import await_alone
 from harness.load import memory_kib
 from harness.rpc import Connection, EventSocket, refused
-from harness.verbs import PAGE, Endpoint, Opcode, QpMask, QpState, QpType, WcStatus, share_sparse
+from harness.verbs import PAGE, Endpoint, Opcode, QpType, WcStatus, share_sparse
 
 # Half of this is the workers' stacks, which are never touched.
 MEMORY_CAP = ["prlimit", f"--data={512 << 20}", f"--stack={8 << 20}"]
