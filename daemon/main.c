@@ -36,7 +36,7 @@ static const char help[] =
     "VERBSD_LOG_LEVEL=error|warning|notice|info|debug overrides the configured log level.\n";
 
 static struct {
-    const char *socket_path, *config_path; /* NULL if not given */
+    const char *socket_path, *config_path, *roce_address; /* NULL if not given */
     bool check_config;
 } options;
 
@@ -68,10 +68,15 @@ static enum soft_mode parse_soft_mode(const char *text)
 static void parse_options(int count, char **arguments)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'}, {"config", required_argument, NULL, 'c'},
-        {"soft", required_argument, NULL, 'S'},   {"private", no_argument, NULL, 'p'},
-        {"check-config", no_argument, NULL, 'C'}, {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},      {0},
+        {"socket", required_argument, NULL, 's'},
+        {"config", required_argument, NULL, 'c'},
+        {"soft", required_argument, NULL, 'S'},
+        {"private", no_argument, NULL, 'p'},
+        {"check-config", no_argument, NULL, 'C'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},
+        {"roce", required_argument, NULL, 'r'},
+        {0},
     };
     int option;
 
@@ -82,6 +87,9 @@ static void parse_options(int count, char **arguments)
             break;
         case 'c':
             options.config_path = optarg;
+            break;
+        case 'r':
+            options.roce_address = optarg;
             break;
         case 'S':
             settings_force_soft_mode(parse_soft_mode(optarg));
@@ -184,6 +192,9 @@ static int start(struct error *error)
     result = log_start();
     if (result < 0)
         return refuse(error, -result, "cannot start the log's thread: %s", strerror(-result));
+    if (options.roce_address &&
+        (result = devices_add_roce("roce0", options.roce_address, error)) < 0)
+        return result;
     log_config_warnings(settings());
     return open_sockets(error);
 }
@@ -198,13 +209,13 @@ static void finish(void)
 {
     listeners_close();
     engine_stop();
+    devices_stop();
     uv_walk(uv_default_loop(), close_handle, NULL);
     /* Closing the signal handles brought back the default actions. */
     for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++)
         signal(handled_signals[i], SIG_IGN);
     uv_run(uv_default_loop(), UV_RUN_DEFAULT);
     uv_loop_close(uv_default_loop());
-    devices_stop();
     accounts_free();
     settings_adopt(NULL);
     log_stop();

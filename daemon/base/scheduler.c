@@ -13,7 +13,7 @@ struct budget {
     bool used_up;
 };
 
-uint64_t round_ns;
+uint64_t round_ns, linger_ns;
 /* Those that may have something in them, next first. */
 static struct list shares = LIST_INITIALIZER(shares);
 

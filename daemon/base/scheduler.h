@@ -33,6 +33,16 @@ struct runnable {
 
 /* When the current round began, by CLOCK_MONOTONIC. Whoever runs rounds sets it. */
 extern uint64_t round_ns;
+/* How long to go on polling without work, in this round. Likewise. */
+extern uint64_t linger_ns;
+
+/* Stamps *worked_ns if there was work, and says whether there has been none for `linger_ns`. */
+static inline bool has_lingered(uint64_t *worked_ns, bool worked)
+{
+    if (worked || !*worked_ns)
+        *worked_ns = round_ns;
+    return !worked && round_ns - *worked_ns >= linger_ns;
+}
 
 void share_init(struct share *share);
 /* For one with nothing in it. */

@@ -43,6 +43,14 @@ int devices_start(void)
     return register_device(soft_device_new(0));
 }
 
+int devices_add_roce(const char *name, const char *address, struct error *error)
+{
+    struct device *device;
+    int result = roce_device_new(name, address, &device, error);
+
+    return result < 0 ? result : register_device(device);
+}
+
 void devices_stop(void)
 {
     while (software_count > 0) {

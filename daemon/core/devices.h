@@ -14,6 +14,7 @@ struct device_list {
 };
 
 int devices_start(void);
+int devices_add_roce(const char *name, const char *address, struct error *error);
 void devices_stop(void);
 
 /* Whether a device_list needs device_list_scan(), or is good when zeroed. */

@@ -1,4 +1,4 @@
-core_dependencies = [base, config, memory, proto, soft_device, ibverbs_device, cm_device]
+core_dependencies = [base, config, memory, proto, soft_device, roce_device, ibverbs_device, cm_device]
 core_lib = static_library(
   'core',
   files(

@@ -1,6 +1,6 @@
 #include "daemon/datapath/queues.h"
 
-uint64_t linger_ns, sends_posted;
+uint64_t sends_posted;
 struct list cqs_to_announce = LIST_INITIALIZER(cqs_to_announce);
 
 /* A `worked_ns` of 0 is stamped by the next round, which saves reading the clock here. */

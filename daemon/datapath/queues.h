@@ -181,8 +181,6 @@ static inline struct qp *work_queue_qp(const struct work_queue *queue)
     return handle_kind(queue->owner->handle) == KIND_QP ? (struct qp *)queue->owner : NULL;
 }
 
-/* How long a queue is polled without work, in this round. */
-extern uint64_t linger_ns;
 /* By all clients, ever. */
 extern uint64_t sends_posted;
 /* Software devices' CQs that may owe an event. They are seen to at the end of the round. */
@@ -200,14 +198,6 @@ static inline void put_aside(struct list *paused, struct list *link)
 {
     list_remove(link);
     list_append(paused, link);
-}
-
-/* Stamps *worked_ns if there was work, and says whether there has been none for `linger_ns`. */
-static inline bool has_lingered(uint64_t *worked_ns, bool worked)
-{
-    if (worked || !*worked_ns)
-        *worked_ns = round_ns;
-    return !worked && round_ns - *worked_ns >= linger_ns;
 }
 
 /* Clears a `watched`. The fence orders that before the last look for work: see ring.h. */

@@ -34,6 +34,30 @@
 
 #define UNEXPLAINED_STOP "the device stopped the QP, as it does after a bad request from the peer"
 
+/* What a device with packets counts. The columns: its constant, its key, and what it counts. */
+/* clang-format off */
+#define LINK_COUNTERS(X) \
+    X(SENT_PACKETS,      "sent_packets",      "Packets sent") \
+    X(RECEIVED_PACKETS,  "received_packets",  "Packets received") \
+    X(RETRANSMISSIONS,   "retransmissions",   "Request packets sent again") \
+    X(TIMEOUTS,          "timeouts",          "Times that an acknowledgement did not come") \
+    X(NAKS_SENT,         "naks_sent",         "NAKs sent, RNR aside") \
+    X(NAKS_RECEIVED,     "naks_received",     "NAKs received, RNR aside") \
+    X(RNR_NAKS_SENT,     "rnr_naks_sent",     "RNR NAKs sent") \
+    X(RNR_NAKS_RECEIVED, "rnr_naks_received", "RNR NAKs received") \
+    X(DUPLICATES,        "duplicates",        "Request packets that had come before") \
+    X(OUT_OF_SEQUENCE,   "out_of_sequence",   "Request packets that came after a gap") \
+    X(DROPS,             "drops",             "Packets that were malformed, or that no QP took") \
+    X(BAD_CRCS,          "bad_crcs",          "Packets with a wrong invariant CRC") \
+    X(SEND_ERRORS,       "send_errors",       "Packets that the socket would not send")
+/* clang-format on */
+
+#define LINK_COUNTER_CONSTANT(COUNTER, ...) LINK_##COUNTER,
+
+enum link_counter {
+    LINK_COUNTERS(LINK_COUNTER_CONSTANT) LINK_COUNTER_COUNT,
+};
+
 struct device {
     const struct device_ops *ops;
     const struct cm_ops *cm; /* its connection manager, or NULL */
@@ -45,6 +69,7 @@ struct device {
     int kernel_index; /* -1 if it has none */
     /* Why open_context() would refuse this device, or NULL. */
     const char *unsupported;
+    const uint64_t *counters; /* by enum link_counter; NULL without packets */
 
     bool blocks; /* see the rules above */
     /*
@@ -350,6 +375,9 @@ struct device_ops {
 
 /* The software device "soft<index>", on the memory link. NULL if memory ran out. */
 struct device *soft_device_new(unsigned index);
+/* A software device that speaks RoCEv2 at `address`: an IP address of the host, or an interface. */
+int roce_device_new(const char *name, const char *address, struct device **result,
+                    struct error *error);
 
 /* Sets libibverbs' environment variables. Call it once, before any thread starts. */
 void ibverbs_prepare(void);

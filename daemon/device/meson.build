@@ -1,5 +1,6 @@
 device_cm_source = files('cm.c')
 subdir('software')
+subdir('roce')
 subdir('ibverbs')
 
 cm_device = declare_dependency(

@@ -18,7 +18,6 @@ struct soft_send {
     struct soft_send *next;
     uint16_t size;
     uint8_t failure; /* the status that it is to fail with, or IBV_WC_SUCCESS */
-    uint32_t psn;    /* for a link that has packets */
     union {
         const char *reason; /* for `failure` */
         const struct ibv_ah_attr *route;
@@ -150,6 +149,10 @@ struct soft_link {
     void (*enter_state)(struct soft_qp *qp, enum ibv_qp_state state);
     /* Optional. A receive was posted to a QP that had been found without one. */
     void (*receive_posted)(struct soft_qp *qp);
+    /* Optional. What the link asks of an address beyond the port's own checks. */
+    int (*check_route)(const struct soft_device *device, const struct ibv_ah_attr *route,
+                       struct error *error);
+    bool has_multicast;
     void (*release)(struct soft_device *device);
 };
 

@@ -91,6 +91,8 @@ int soft_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t l
     struct soft_qp *pair = soft_qp_of(qp);
     struct soft_group *group = find_group(pair->device, gid);
 
+    if (!pair->device->link->has_multicast)
+        return refuse(error, EOPNOTSUPP, "%s does not offer multicast", pair->device->base.name);
     if (check_group(gid, lid, error) < 0)
         return -EINVAL;
     if (find_attachment(group, pair))

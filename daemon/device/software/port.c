@@ -1,6 +1,8 @@
 #include "daemon/device/software/port.h"
 
+#include "daemon/device/software/link.h"
 #include <assert.h>
+
 #include <endian.h>
 
 #define GID_TABLE_LENGTH 8
@@ -58,6 +60,8 @@ int soft_check_route(const struct soft_device *device, const struct ibv_ah_attr 
     if (route->is_global && route->grh.sgid_index >= SOFT_GID_COUNT)
         return refuse(error, EINVAL, "the address has sgid_index %u; %s has GIDs at 0 and 1",
                       route->grh.sgid_index, device->base.name);
+    if (device->link->check_route && device->link->check_route(device, route, error) < 0)
+        return -EINVAL;
     return soft_check_port(device, "the address's port_num", route->port_num, error);
 }
 

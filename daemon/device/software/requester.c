@@ -92,7 +92,7 @@ void soft_ring_send(struct device_qp *qp)
     runnable_wake(&soft_qp_of(qp)->runnable);
 }
 
-static uint64_t length_of(const struct device_send_wr *wr)
+uint64_t soft_length_of(const struct device_send_wr *wr)
 {
     uint64_t length = wr->inline_length;
 
@@ -108,7 +108,7 @@ void soft_open_request(struct soft_request *request, struct soft_qp *qp, struct 
 
     request->qp = qp;
     request->send = send;
-    request->length = length_of(wr);
+    request->length = soft_length_of(wr);
     request->result.status = IBV_WC_LOC_PROT_ERR;
     request->has_memory = true;
     if (wr->flags & IBV_SEND_INLINE)
@@ -204,7 +204,7 @@ static void retire(struct soft_qp *qp, enum ibv_wc_status status, const char *re
             .wc = {.wr_id = send->wr.wr_id,
                    .status = status,
                    .opcode = succeeded ? work_opcode(send->wr.opcode).completion : 0,
-                   .byte_len = succeeded ? length_of(&send->wr) : 0},
+                   .byte_len = succeeded ? soft_length_of(&send->wr) : 0},
             .reason = reason};
     fifo_pop(&qp->sends, send->size);
     if (qp->sends_in_flight > 0)

@@ -13,6 +13,7 @@ bool soft_step(struct runnable *runnable, uint64_t *cost);
 
 /* The rest is for links. */
 
+uint64_t soft_length_of(const struct device_send_wr *wr);
 /* Finds a request's memory and length. Without memory, its result has the fault. */
 void soft_open_request(struct soft_request *request, struct soft_qp *qp, struct soft_send *send);
 

@@ -1,0 +1,300 @@
+/* The link's operations, and the way from the socket to a QP. */
+#include "daemon/base/poller.h"
+#include "daemon/device/roce/cm.h"
+#include "daemon/device/roce/flow.h"
+#include "daemon/device/roce/interface.h"
+#include "daemon/device/roce/receiver.h"
+#include "daemon/device/roce/sender.h"
+#include "daemon/device/roce/socket.h"
+
+#include <netinet/ip.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_QP_BACKLOG_BYTES (1 << 20)
+#define MAX_DEVICE_BACKLOG_BYTES (64 << 20)
+
+struct waiting_packet {
+    struct list link;
+    size_t size;
+    struct roce_packet packet;
+    uint8_t payload[];
+};
+
+static void end_packet(struct roce_qp *qp)
+{
+    soft_transfer_rewind(&qp->inbound);
+    qp->receiver.read_packets = 0;
+}
+
+static void free_waiting(struct roce_qp *qp, struct waiting_packet *waiting)
+{
+    qp->backlog_bytes -= waiting->size;
+    roce_device_of(qp)->backlog_bytes -= waiting->size;
+    free(waiting);
+}
+
+/* SOFT_WAITING or SOFT_PARTLY_DONE if it must be brought again. */
+static enum soft_outcome take_packet(struct roce_qp *qp, struct roce_packet *packet, uint64_t *cost)
+{
+    enum soft_outcome outcome =
+        (roce_is_response(packet) ? roce_take_response : roce_take_request)(qp, packet, cost);
+
+    qp->copies_wait |= outcome == SOFT_WAITING;
+    if ((outcome == SOFT_WAITING || outcome == SOFT_PARTLY_DONE) && soft_qp_can_receive(&qp->base))
+        return outcome;
+    end_packet(qp);
+    return SOFT_DONE;
+}
+
+static bool add_to_backlog(struct roce_qp *qp, const struct roce_packet *packet)
+{
+    struct roce_device *device = roce_device_of(qp);
+    size_t size = sizeof(struct waiting_packet) + packet->length;
+    struct waiting_packet *waiting = NULL;
+
+    /* Every QP may have one, so that others cannot shut it out. */
+    if (qp->backlog_bytes == 0 || (qp->backlog_bytes + size <= MAX_QP_BACKLOG_BYTES &&
+                                   device->backlog_bytes + size <= MAX_DEVICE_BACKLOG_BYTES))
+        waiting = malloc(size);
+    if (!waiting)
+        return false;
+    *waiting = (struct waiting_packet){.size = size, .packet = *packet};
+    waiting->packet.payload = memcpy(waiting->payload, packet->payload, packet->length);
+    qp->backlog_bytes += size;
+    device->backlog_bytes += size;
+    list_append(&qp->backlog, &waiting->link);
+    runnable_wake(&qp->base.runnable);
+    return true;
+}
+
+/* True if it can take another step. */
+static bool serve_backlog(struct roce_qp *qp, uint64_t *cost)
+{
+    /* Out of the list meanwhile, since the list is emptied if the QP fails. */
+    struct waiting_packet *waiting =
+        container_of(list_shift(&qp->backlog), struct waiting_packet, link);
+    enum soft_outcome outcome = take_packet(qp, &waiting->packet, cost);
+
+    if (outcome == SOFT_DONE)
+        free_waiting(qp, waiting);
+    else
+        list_prepend(&qp->backlog, &waiting->link);
+    return outcome != SOFT_WAITING;
+}
+
+static bool step(struct soft_qp *base, uint64_t *cost)
+{
+    struct roce_qp *qp = roce_qp_of(base);
+    bool has_more = qp->backlog_bytes > 0 && serve_backlog(qp, cost);
+
+    roce_send_owed_ack(qp);
+    roce_check_timer(qp);
+    return has_more;
+}
+
+static void on_copied(struct copy_slot *slot)
+{
+    runnable_wake(&container_of(slot, struct roce_qp, inbound.slot)->base.runnable);
+}
+
+static void enter_state(struct soft_qp *base, enum ibv_qp_state state)
+{
+    struct roce_qp *qp = roce_qp_of(base);
+
+    /* The program has seen the message, and may be leaving for that reason. */
+    roce_send_owed_ack(qp);
+    if (state == IBV_QPS_RTR) {
+        qp->receiver = (struct roce_receiver){.expected_psn = base->attr.rq_psn};
+        qp->inbound.slot =
+            (struct copy_slot){.copier = &roce_device_of(qp)->copier, .wake = on_copied};
+        list_init(&qp->backlog);
+    }
+    if (state == IBV_QPS_RESET || state == IBV_QPS_ERR) {
+        end_packet(qp);
+        while (qp->backlog_bytes > 0 && !list_is_empty(&qp->backlog))
+            free_waiting(qp, container_of(list_shift(&qp->backlog), struct waiting_packet, link));
+    }
+    if ((state != IBV_QPS_RTS && state != IBV_QPS_SQD) || base->state == IBV_QPS_RTR)
+        roce_sender_restart(qp, base->attr.sq_psn);
+}
+
+static void take_datagram(struct roce_device *device, struct soft_qp *qp,
+                          const struct roce_envelope *envelope, const struct roce_packet *packet)
+{
+    struct device_send_wr header = {.opcode = packet->operation,
+                                    .flags = packet->solicited ? IBV_SEND_SOLICITED : 0,
+                                    .immediate = packet->immediate};
+    uint8_t headers[ROCE_MAX_HEADER_BYTES];
+    size_t size = roce_put_headers(packet, headers) + align_up(packet->length, 4) + ROCE_ICRC_BYTES;
+    /* The place of the GRH holds the IP header, at its end. */
+    struct {
+        struct ibv_grh grh;
+        uint8_t udp[8];
+    } network = {0};
+    struct soft_spans data;
+    struct soft_result result;
+    struct soft_segment segment = {.header = &header,
+                                   .source_qp = packet->source_qp,
+                                   .grh = &network.grh,
+                                   .length = packet->length,
+                                   .is_last = true,
+                                   .data = &data,
+                                   .result = &result};
+
+    result.cost = 0;
+    roce_put_envelope(envelope, size,
+                      (uint8_t *)&network + (roce_is_ipv4(&envelope->source)
+                                                 ? sizeof(network.grh) - sizeof(struct iphdr)
+                                                 : 0));
+    soft_spans_set(&data, packet->payload, packet->length);
+    if (!soft_receive_datagram(qp, &segment, packet->qkey))
+        roce_drop(device, LINK_DROPS, &envelope->source,
+                  "no UD QP with that number and Q_Key has a receive for it");
+}
+
+/* A connected QP hears only its peer's address. */
+static const char *find_mismatch(const struct soft_qp *qp, const struct roce_envelope *envelope,
+                                 const struct roce_packet *packet)
+{
+    if (!qp)
+        return "no QP has that number";
+    if (!soft_qp_can_receive(qp) || roce_transport_of(roce_qp_of(qp)) != packet->transport ||
+        qp->type == (roce_is_response(packet) ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND))
+        return "its QP is of another type, or not ready to receive";
+    if (memcmp(&qp->attr.ah_attr.grh.dgid, &envelope->source, sizeof(envelope->source)) != 0)
+        return "its QP is connected to another address";
+    return NULL;
+}
+
+static void deliver(struct roce_device *device, const struct roce_envelope *envelope,
+                    struct roce_packet *packet)
+{
+    struct soft_qp *base = soft_find_qp(&device->soft, packet->qp_num);
+    const char *mismatch;
+    struct roce_qp *qp;
+    uint64_t cost = 0;
+
+    if (packet->transport == ROCE_UD) {
+        if (packet->qp_num == ROCE_GSI_QP_NUM && packet->qkey == ROCE_GSI_QKEY)
+            roce_cm_receive(device, &envelope->source, packet);
+        else
+            take_datagram(device, base, envelope, packet);
+        return;
+    }
+    mismatch = find_mismatch(base, envelope, packet);
+    if (mismatch) {
+        roce_drop(device, LINK_DROPS, &envelope->source, mismatch);
+        return;
+    }
+    qp = roce_qp_of(base);
+    if (qp->backlog_bytes == 0 && !qp->copies_wait && take_packet(qp, packet, &cost) == SOFT_DONE)
+        return;
+    if (add_to_backlog(qp, packet))
+        return;
+    if (qp->backlog_bytes == 0)
+        end_packet(qp);
+    roce_drop(device, LINK_DROPS, &envelope->source, "its QP has too many packets waiting");
+}
+
+static bool poll_socket(struct polled *polled)
+{
+    struct roce_device *device = container_of(polled, struct roce_device, polled);
+    bool worked = roce_socket_receive(device, deliver);
+
+    if (has_lingered(&device->worked_ns, worked))
+        list_remove(&polled->link);
+    return worked;
+}
+
+static void on_readable(void *data, int events)
+{
+    struct roce_device *device = data;
+
+    device->worked_ns = 0;
+    polled_start(&device->polled);
+}
+
+static int check_route(const struct soft_device *device, const struct ibv_ah_attr *route,
+                       struct error *error)
+{
+    if (!route->is_global)
+        return refuse(error, EINVAL,
+                      "%s is a RoCE device, so an address needs is_global and the peer's GID",
+                      device->base.name);
+    return 0;
+}
+
+static void release(struct soft_device *soft)
+{
+    struct roce_device *device = container_of(soft, struct roce_device, soft);
+
+    roce_cm_stop(device);
+    poller_free(device->poller);
+    if (device->fd >= 0)
+        close(device->fd);
+    list_remove(&device->polled.link);
+    share_deinit(&device->share);
+    timer_deinit(&device->stall_timer);
+    free(device);
+}
+
+static void describe_port(struct roce_device *device, const struct roce_interface *interface)
+{
+    struct soft_device *soft = &device->soft;
+    uint32_t random[3];
+
+    soft->port.link_layer = IBV_LINK_LAYER_ETHERNET;
+    soft->port.flags = IBV_QPF_GRH_REQUIRED;
+    soft->port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+    soft->port.active_mtu = interface->mtu;
+    /* At both indexes, since programs written for rxe use 1, and others the first. */
+    for (unsigned i = 0; i < SOFT_GID_COUNT; i++)
+        soft->gids[i] = (struct ibv_gid_entry){.gid = device->address,
+                                               .gid_type = IBV_GID_TYPE_ROCE_V2,
+                                               .ndev_ifindex = interface->index};
+    /* So that a packet for an earlier daemon, or a guess, does not find a QP or a region. */
+    arc4random_buf(random, sizeof(random));
+    soft->qps.latest = random[0] % NUMBER_LAST;
+    soft->keys.latest = random[1] % NUMBER_LAST;
+    soft->srqs.latest = random[2] % NUMBER_LAST;
+}
+
+int roce_device_new(const char *name, const char *address, struct device **result,
+                    struct error *error)
+{
+    static const struct soft_link link = {.qp_size = sizeof(struct roce_qp),
+                                          .transmit = roce_transmit,
+                                          .step = step,
+                                          .enter_state = enter_state,
+                                          .check_route = check_route,
+                                          .release = release};
+    struct roce_interface interface;
+    struct roce_device *device;
+    int status = roce_find_interface(address, &interface, error);
+
+    if (status < 0)
+        return status;
+    device = calloc(1, sizeof(*device));
+    if (!device)
+        return refuse_no_memory(error);
+    device->address = interface.address;
+    soft_device_init(&device->soft, &link, name, interface.guid);
+    snprintf(device->soft.base.driver, sizeof(device->soft.base.driver), "roce");
+    device->soft.base.counters = device->counters;
+    describe_port(device, &interface);
+    device->copier.queue = &device->started_copies;
+    share_init(&device->share);
+    device->polled = (struct polled){.share = &device->share, .poll = poll_socket};
+    status = roce_socket_open(device, interface.index, error);
+    if (status == 0 && (!roce_flow_init(device) || !roce_cm_start(device) ||
+                        !(device->poller = poller_new(device->fd, on_readable, device))))
+        status = refuse_no_memory(error);
+    if (status < 0) {
+        release(&device->soft);
+        return status;
+    }
+    poller_wait_for(device->poller, UV_READABLE);
+    *result = &device->soft.base;
+    return 0;
+}

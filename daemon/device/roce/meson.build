@@ -1,0 +1,19 @@
+roce_dependencies = [soft_device, dependency('libisal')]
+roce_device = declare_dependency(
+  link_with: static_library(
+    'roce',
+    files(
+      'capture.c',
+      'cm.c',
+      'device.c',
+      'flow.c',
+      'interface.c',
+      'packet.c',
+      'receiver.c',
+      'sender.c',
+      'socket.c',
+    ),
+    dependencies: roce_dependencies,
+  ),
+  dependencies: roce_dependencies,
+)

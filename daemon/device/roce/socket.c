@@ -1,0 +1,293 @@
+#include "daemon/device/roce/socket.h"
+
+#include "daemon/device/cm.h"
+#include "daemon/device/roce/capture.h"
+
+#include <arpa/inet.h>
+#include <netinet/udp.h>
+#include <string.h>
+#include <sys/socket.h>
+
+/* The kernel caps it at net.core.rmem_max, and then doubles it. */
+#define SOCKET_BUFFER_BYTES (4 << 20)
+#define DATAGRAMS_PER_POLL 8
+#define DEFAULT_HOP_LIMIT 64
+#define DROP_LOG_BURST 10
+#define DROP_LOG_RATE 1
+
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* Packets for one call, which the kernel cuts at `segment_size`: only the last may be shorter. */
+struct batch {
+    struct roce_envelope envelope;
+    size_t count, segment_size, last_size;
+    struct iovec parts[ROCE_BURST_PACKETS][3];
+    uint8_t headers[ROCE_BURST_PACKETS][ROCE_MAX_HEADER_BYTES];
+    uint8_t trailers[ROCE_BURST_PACKETS][3 + ROCE_ICRC_BYTES];
+};
+
+const char *roce_address_text(const union ibv_gid *gid, char text[INET6_ADDRSTRLEN])
+{
+    return roce_is_ipv4(gid) ? inet_ntop(AF_INET, &gid->raw[12], text, INET6_ADDRSTRLEN)
+                             : inet_ntop(AF_INET6, gid->raw, text, INET6_ADDRSTRLEN);
+}
+
+void roce_drop(struct roce_device *device, enum link_counter counter, const union ibv_gid *source,
+               const char *why)
+{
+    char text[INET6_ADDRSTRLEN];
+
+    device->counters[counter]++;
+    if (log_limit_allows(&device->log_limit, DROP_LOG_BURST, DROP_LOG_RATE))
+        log_write(LOG_INFO, NULL, "%s dropped a packet from %s: %s", device->soft.base.name,
+                  roce_address_text(source, text), why);
+}
+
+static union address address_of(const union ibv_gid *gid, unsigned ifindex)
+{
+    union address address = {.v6 = {AF_INET6, htons(ROCE_UDP_PORT), .sin6_scope_id = ifindex}};
+
+    if (roce_is_ipv4(gid)) {
+        address.v4.sin_family = AF_INET;
+        memcpy(&address.v4.sin_addr, &gid->raw[12], sizeof(address.v4.sin_addr));
+    } else {
+        memcpy(&address.v6.sin6_addr, gid, sizeof(*gid));
+    }
+    return address;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+int roce_socket_open(struct roce_device *device, unsigned ifindex, struct error *error)
+{
+    union address address = address_of(&device->address, ifindex);
+    char text[INET6_ADDRSTRLEN];
+    int fd = socket(address.any.sa_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+    device->fd = fd;
+    if (fd < 0 || bind(fd, &address.any, sizeof(address)) < 0) {
+        int code = errno;
+
+        return refuse(error, code, "UDP port %d of %s cannot be used: %s", ROCE_UDP_PORT,
+                      roce_address_text(&device->address, text),
+                      code == EADDRINUSE ? "it is taken, by another verbsd or by the kernel's rxe"
+                                         : strerror(code));
+    }
+    set_option(fd, SOL_SOCKET, SO_RCVBUF, SOCKET_BUFFER_BYTES);
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, SOCKET_BUFFER_BYTES);
+    set_option(fd, SOL_UDP, UDP_GRO, 1);
+    if (roce_is_ipv4(&device->address)) {
+        /* So long as the socket is never connected, this also makes the identification 0. */
+        set_option(fd, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+        set_option(fd, SOL_IP, IP_RECVTOS, 1);
+        set_option(fd, SOL_IP, IP_RECVTTL, 1);
+    } else {
+        set_option(fd, SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+        set_option(fd, SOL_IPV6, IPV6_RECVTCLASS, 1);
+        set_option(fd, SOL_IPV6, IPV6_RECVHOPLIMIT, 1);
+        /* Cards and rxe leave the UDP checksum 0. */
+        set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1);
+    }
+    return 0;
+}
+
+static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
+{
+    struct cmsghdr *control = (void *)((char *)message->msg_control + message->msg_controllen);
+
+    *control = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
+    memcpy(CMSG_DATA(control), value, size);
+    message->msg_controllen += CMSG_SPACE(size);
+}
+
+static int send_batch(struct roce_device *device, struct batch *batch)
+{
+    const struct roce_envelope *envelope = &batch->envelope;
+    union address address = address_of(&envelope->destination, 0);
+    bool is_ipv4 = roce_is_ipv4(&envelope->source);
+    int level = is_ipv4 ? SOL_IP : SOL_IPV6;
+    _Alignas(struct cmsghdr) char controls[3 * CMSG_SPACE(sizeof(int))] = {0};
+    struct msghdr message = {&address, sizeof(address), batch->parts[0], 3 * batch->count,
+                             controls};
+    size_t count = batch->count;
+
+    batch->count = 0;
+    if (count > 1)
+        add_control(&message, SOL_UDP, UDP_SEGMENT, &(uint16_t){batch->segment_size},
+                    sizeof(uint16_t));
+
+    if (envelope->traffic_class)
+        add_control(&message, level, is_ipv4 ? IP_TOS : IPV6_TCLASS,
+                    &(int){envelope->traffic_class}, sizeof(int));
+    add_control(&message, level, is_ipv4 ? IP_TTL : IPV6_HOPLIMIT, &(int){envelope->hop_limit},
+                sizeof(int));
+    if (sendmsg(device->fd, &message, 0) < 0) {
+        device->counters[LINK_SEND_ERRORS] += count;
+        return errno;
+    }
+    device->counters[LINK_SENT_PACKETS] += count;
+    for (size_t i = 0; roce_is_capturing() && i < count; i++) {
+        batch->envelope.identification = i;
+        roce_capture(envelope, batch->parts[i], 3);
+    }
+    return 0;
+}
+
+/* Returns as roce_send() does, for the packets before it that had to go first. */
+static int add_packet(struct roce_device *device, struct batch *batch,
+                      const struct roce_packet *packet)
+{
+    uint8_t headers[ROCE_MAX_HEADER_BYTES];
+    size_t header_size = roce_put_headers(packet, headers), index;
+    size_t size = header_size + align_up(packet->length, 4) + ROCE_ICRC_BYTES;
+    int result = 0;
+
+    if (batch->count > 0 && (size > batch->segment_size || batch->last_size < batch->segment_size))
+        result = send_batch(device, batch);
+    index = batch->count++;
+    if (index == 0)
+        batch->segment_size = size;
+    batch->last_size = size;
+    /* The kernel numbers the segments of one call. */
+    batch->envelope.identification = index;
+    batch->parts[index][0] =
+        (struct iovec){memcpy(batch->headers[index], headers, header_size), header_size};
+    batch->parts[index][1] = (struct iovec){packet->payload, packet->length};
+    batch->parts[index][2] =
+        (struct iovec){batch->trailers[index],
+                       roce_put_trailer(&batch->envelope, headers, header_size, packet->payload,
+                                        packet->length, batch->trailers[index])};
+    return result;
+}
+
+int roce_send(struct roce_device *device, const struct ibv_global_route *route,
+              const struct roce_packet *packets)
+{
+    static struct batch batch;
+    struct roce_packet packet = *packets;
+    int result = 0;
+
+    if (roce_is_ipv4(&route->dgid) != roce_is_ipv4(&device->address))
+        return EAFNOSUPPORT;
+    batch.envelope = (struct roce_envelope){
+        .source = device->address,
+        .destination = route->dgid,
+        .source_port = ROCE_UDP_PORT,
+        .traffic_class = route->traffic_class & ~3, /* the low bits would claim ECN */
+        .hop_limit = route->hop_limit ?: DEFAULT_HOP_LIMIT,
+    };
+    packet.pkey = CM_DEFAULT_PKEY;
+    for (uint32_t i = 0; i < packets->count; i++) {
+        bool ends = i + 1 == packets->count;
+
+        packet.psn = roce_psn_add(packets->psn, i);
+        packet.is_first = packets->is_first && i == 0;
+        packet.is_last = packets->is_last && ends;
+        packet.wants_ack = packets->wants_ack && ends;
+        packet.length = ends ? packets->length - i * packets->unit : packets->unit;
+        if (i > 0)
+            packet.payload += packets->unit;
+        result = add_packet(device, &batch, &packet) ?: result;
+    }
+    return send_batch(device, &batch) ?: result;
+}
+
+static bool accepts(struct roce_device *device, struct roce_envelope *envelope, uint8_t *bytes,
+                    size_t size, struct roce_packet *packet)
+{
+    bool parses = roce_parse(bytes, size, packet);
+    bool is_intact = parses && roce_check_icrc(envelope, bytes, size);
+
+    device->counters[LINK_RECEIVED_PACKETS]++;
+    if (roce_is_capturing())
+        roce_capture(envelope, &(struct iovec){bytes, size}, 1);
+    if (!parses)
+        roce_drop(device, LINK_DROPS, &envelope->source, "it is malformed, or of an unknown kind");
+    else if (!is_intact)
+        roce_drop(device, LINK_BAD_CRCS, &envelope->source,
+                  "its invariant CRC is wrong, as it is after NAT");
+    /* The top bit tells full membership, which this end has. */
+    else if ((packet->pkey | 0x8000) != CM_DEFAULT_PKEY)
+        roce_drop(device, LINK_DROPS, &envelope->source, "its P_Key is not the default");
+    else
+        return true;
+    return false;
+}
+
+void roce_take_datagram(struct roce_device *device, struct roce_envelope *envelope, uint8_t *bytes,
+                        size_t size, size_t segment_size, roce_deliver *deliver)
+{
+    struct roce_packet joined = {0}, packet;
+    size_t offset = 0;
+
+    do {
+        if (!accepts(device, envelope, bytes + offset, MIN(segment_size, size - offset), &packet) ||
+            (joined.count && roce_join(&joined, &packet)))
+            continue;
+        if (joined.count)
+            deliver(device, envelope, &joined);
+        joined = packet;
+    } while ((offset += segment_size) < size);
+    if (joined.count)
+        deliver(device, envelope, &joined);
+}
+
+/* Returns the size of its segments, or 0 if it is a single packet. */
+static size_t read_envelope(struct msghdr *message, struct roce_envelope *envelope)
+{
+    const union address *address = message->msg_name;
+    size_t segment_size = 0;
+
+    envelope->source_port = ntohs(address->v4.sin_port);
+    envelope->source = envelope->destination;
+    if (address->any.sa_family == AF_INET)
+        memcpy(&envelope->source.raw[12], &address->v4.sin_addr, sizeof(address->v4.sin_addr));
+    else
+        memcpy(&envelope->source, &address->v6.sin6_addr, sizeof(envelope->source));
+    for (struct cmsghdr *c = CMSG_FIRSTHDR(message); c; c = CMSG_NXTHDR(message, c)) {
+        int value = c->cmsg_len == CMSG_LEN(1) ? *CMSG_DATA(c) : *(int *)CMSG_DATA(c);
+
+        if (c->cmsg_level == SOL_UDP)
+            segment_size = value;
+        else if (c->cmsg_type == (c->cmsg_level == SOL_IP ? IP_TOS : IPV6_TCLASS))
+            envelope->traffic_class = value;
+        else
+            envelope->hop_limit = value;
+    }
+    return segment_size;
+}
+
+bool roce_socket_receive(struct roce_device *device, roce_deliver *deliver)
+{
+    static struct {
+        _Alignas(struct cmsghdr) char controls[3 * CMSG_SPACE(sizeof(int))];
+        union address source;
+        struct iovec part;
+    } places[DATAGRAMS_PER_POLL];
+    static uint8_t bytes[DATAGRAMS_PER_POLL][UINT16_MAX + 1];
+    struct mmsghdr messages[DATAGRAMS_PER_POLL];
+    int count;
+
+    for (int i = 0; i < DATAGRAMS_PER_POLL; i++) {
+        places[i].part = (struct iovec){bytes[i], sizeof(bytes[i])};
+        messages[i].msg_hdr =
+            (struct msghdr){&places[i].source,  sizeof(places[i].source),  &places[i].part, 1,
+                            places[i].controls, sizeof(places[i].controls)};
+    }
+    count = recvmmsg(device->fd, messages, DATAGRAMS_PER_POLL, 0, NULL);
+    for (int i = 0; i < count; i++) {
+        struct roce_envelope envelope = {.destination = device->address};
+        size_t size = messages[i].msg_len,
+               segment_size = read_envelope(&messages[i].msg_hdr, &envelope);
+
+        roce_take_datagram(device, &envelope, bytes[i], size, segment_size ?: size, deliver);
+    }
+    return count > 0;
+}
