@@ -20,15 +20,16 @@ class Daemon:
 
     "{folder}" in `config` stands for the daemon's temporary folder, for tenants' sockets.
     `environment` is added to the daemon's, `wrapper` goes before its command line, and `options`
-    go to Popen.
+    go to Popen. With `roce`, an address such as network.free_address() gives, it offers roce0 too.
     """
 
     def __init__(self, config: str = "", *, variant: str = DEFAULT_VARIANT,
                  executable: Path | None = None, soft: str = "on", arguments: Sequence[str] = (),
                  environment: Mapping[str, str] | None = None, wrapper: Sequence[str] = (),
-                 **options: Any) -> None:
+                 roce: str | None = None, **options: Any) -> None:
         executable = executable or build_path("daemon/verbsd", variant)
         self.variant = variant
+        self.roce = roce
         # Not pytest's tmp_path, which can be too long for a socket address.
         self.folder = Path(tempfile.mkdtemp(prefix="verbsd-"))
         self.folder.chmod(0o755)
@@ -38,7 +39,8 @@ class Daemon:
         # The environment for this daemon's clients.
         self.env = {**os.environ, "VERBSD_SOCKET": str(self.socket)}
         self._command = [*wrapper, str(executable), "--socket", str(self.socket),
-                         "--config", str(self.config_path), f"--soft={soft}", *arguments]
+                         "--config", str(self.config_path), f"--soft={soft}",
+                         *(["--roce", roce] if roce else []), *arguments]
         self._options: dict[str, Any] = {"env": {**os.environ, **(environment or {})}, **options}
         self._running = False
         self._write_config(config)
