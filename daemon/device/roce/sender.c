@@ -319,13 +319,17 @@ static void take_fatal_nak(struct roce_qp *qp, uint8_t syndrome)
                      name, work_is(wr->opcode, WORK_INVALIDATES) ? wr->immediate : wr->remote.rkey,
                      length, work_opcode(wr->opcode).right ? wr->remote.remote_addr : 0);
         fail_oldest(qp, IBV_WC_REM_ACCESS_ERR, what.text);
+    } else if (syndrome == ROCE_NAK_INVALID_REQUEST && work_is(wr->opcode, WORK_ATOMIC) &&
+               wr->remote.remote_addr % sizeof(uint64_t)) {
+        error_format(&what, "refused %s at 0x%jx, which is not a multiple of 8", name,
+                     wr->remote.remote_addr);
+        fail_oldest(qp, IBV_WC_REM_INV_REQ_ERR, what.text);
     } else if (syndrome == ROCE_NAK_INVALID_REQUEST) {
         error_format(
             &what, "refused %s of %ju bytes as invalid: %s, or its path_mtu differs from %u", name,
             length,
-            work_opcode(wr->opcode).right
-                ? "its qp_access_flags or max_dest_rd_atomic forbid it, the address is unaligned"
-                : "its receive is too short",
+            work_opcode(wr->opcode).right ? "its qp_access_flags or max_dest_rd_atomic forbid it"
+                                          : "its receive is too short",
             roce_path_mtu(qp));
         fail_oldest(qp, IBV_WC_REM_INV_REQ_ERR, what.text);
     } else {
