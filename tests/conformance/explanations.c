@@ -31,6 +31,16 @@ __attribute__((format(printf, 4, 5))) static void check_text(bool present, const
         fail_at(file, line, "\"%s\" %s \"%s\"", text, present ? "lacks" : "has", part);
 }
 
+/* Turns to the reason in the responder's event, where the requester's lacks `detail`. */
+static void ask_responder(const char *detail)
+{
+    if (on_this_device(EXPLAINS_REMOTELY) || !on_this_device(EXPLAINS))
+        return;
+    HIDES("%s", detail);
+    snprintf(text, sizeof(text), "%s",
+             expect_event(far, IBV_EVENT_QP_ACCESS_ERR, far->qp.id).reason);
+}
+
 /* Writes 3 bytes past a region of 64 that `far` has. */
 static verbsd_mr overshoot(void)
 {
@@ -47,6 +57,7 @@ CASE(a_write_past_a_region)
     verbsd_mr mr = overshoot();
 
     DETAILS("rkey %#x", mr.rkey);
+    ask_responder("3 bytes past");
     DETAILS("%#" PRIx64 "..%#" PRIx64, address_of(far, 0), address_of(far, 64));
     DETAILS("3 bytes past");
 }
@@ -126,6 +137,7 @@ CASE(a_missing_right_and_a_misaligned_address)
     connect_new(IBV_QPT_RC);
     explain(near, COMPLETES(near, post(near, 0, 8, WR(RDMA_WRITE, KEYED(far, 0, mr.rkey))),
                             IBV_WC_REM_ACCESS_ERR));
+    ask_responder("IBV_ACCESS_REMOTE_WRITE");
     DETAILS("IBV_ACCESS_REMOTE_WRITE");
     connect_new(IBV_QPT_RC);
     explain(near, COMPLETES(near, post(near, 0, 8, WR(ATOMIC_FETCH_AND_ADD, AT(far, 3))),

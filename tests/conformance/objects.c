@@ -111,7 +111,10 @@ CASE(port_gid_and_pkey)
     assert_int_equal(port.link_layer, on_this_device(LINK_LAYER));
     assert_int_equal(port.lid != 0, port.link_layer == IBV_LINK_LAYER_INFINIBAND);
     OK(verbsd_query_gid(connection, near->context, PORT, 0, &entry, sizeof(entry)));
-    assert_int_equal(be64toh(entry.gid.global.subnet_prefix), UINT64_C(0xfe80) << 48);
+    if (on_this_device(LINK_LOCAL_GID))
+        assert_int_equal(be64toh(entry.gid.global.subnet_prefix), UINT64_C(0xfe80) << 48);
+    else
+        assert_memory_equal(&entry.gid, &near->gid, sizeof(entry.gid));
     assert_int_equal(entry.port_num, PORT);
     if (!survey || entry.gid_type != IBV_GID_TYPE_ROCE_V1)
         assert_int_equal(entry.gid_type, port.lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2);

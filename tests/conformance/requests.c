@@ -28,7 +28,7 @@ CASE(send_with_and_without_immediate)
     assert_int_equal(wc.wc_flags & ~IBV_WC_GRH, IBV_WC_WITH_IMM);
     assert_int_equal(be32toh(wc.imm_data), 0x01020304);
     assert_int_equal(RECEIVES(far, second, 20).wc_flags,
-                     on_this_device(ALWAYS_GRH) ? IBV_WC_GRH : 0);
+                     on_this_device(CONNECTED_GRH) ? IBV_WC_GRH : 0);
     COPIED(far, 0, near, 0, 10);
     COPIED(far, 100, near, 10, 20);
 }

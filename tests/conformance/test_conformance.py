@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, Daemon, build_path, run, wait_until
+from harness.network import ROCE, free_address
 from harness.process import DEADLINE
 
 FOLDER = Path(__file__).parent
@@ -36,7 +37,7 @@ def descriptors(daemon):
 def footprint(daemon, device):
     """All that a client could leave behind."""
     held = {"descriptors": descriptors(daemon), "memfds": daemon.memfd_mappings()}
-    if device != "soft0":
+    if device not in ("soft0", ROCE):
         held["kernel"] = kernel_resources()
         held["device maps"] = Path(f"/proc/{daemon.pid}/maps").read_text().count("/infiniband/")
     return held
@@ -94,6 +95,21 @@ def test_conformance_by_address(cmocka, whose, copier):
             env["VERBSD_TEST_FAR_SOCKET"] = str(tenant_socket)
         cmocka([build_path("tests/conformance/conformance"), "soft0", tenant_socket], env=env)
         await_footprint(daemon, "soft0", baseline)
+
+
+@pytest.mark.parametrize("env", [
+    {}, {"VERBSD_TEST_BY_ADDRESS": "all", "VERBSD_TEST_TOPICS": TRAFFIC},
+], ids=["mapped", "by address"])
+def test_conformance_on_roce(cmocka, env):
+    """Every packet goes through the socket, to the device's own address."""
+    with Daemon(TENANT, roce=free_address()) as daemon:
+        baseline = starting_footprint(daemon, ROCE)
+        tenant_socket = daemon.folder / "other/verbsd.sock"
+        cmocka([build_path("tests/conformance/conformance"), ROCE, tenant_socket],
+               env=daemon.env | env)
+        with holder(daemon, ROCE, "idle"), holder(daemon, ROCE, "traffic") as busy:
+            assert busy.poll() is None
+        await_footprint(daemon, ROCE, baseline)
 
 
 def test_killed_clients_leave_nothing(daemon, device):
@@ -167,7 +183,7 @@ def test_the_card_report_finds_what_the_device_does(device):
 
 def test_the_documented_differences_are_those_of_the_suite():
     page = (ROOT / "docs/conformance.md").read_text()
-    table = re.search(r"\| Subject \| soft0 \| rxe \| Reason \|\n[-|]+\n((\|.*\n)+)", page)
+    table = re.search(r"\| Subject \| soft0 \| roce0 \| rxe \| Reason \|\n[-|]+\n((\|.*\n)+)", page)
     assert table[1] == run([build_path("tests/conformance/conformance"), "--differences"]).stdout
 
 

@@ -65,7 +65,8 @@ CASE(ud_leaves_room_for_the_grh)
     send_datagram(near, far, 0, WR(SEND, TO(far, ah)));
     send_datagram(near, far, 9, WR(SEND, TO(far, ah), .send_flags = IBV_SEND_INLINE));
     wc = send_datagram(near, far, near->mtu, WR(SEND_WITH_IMM, TO(far, ah), .imm_data = 5));
-    assert_int_equal(wc.wc_flags, IBV_WC_WITH_IMM | (on_this_device(ALWAYS_GRH) ? IBV_WC_GRH : 0));
+    assert_int_equal(wc.wc_flags,
+                     IBV_WC_WITH_IMM | (on_this_device(DATAGRAM_GRH) ? IBV_WC_GRH : 0));
     assert_int_equal(wc.imm_data, 5);
     assert_int_equal(wc.slid, near->path.dlid);
 }
@@ -235,6 +236,13 @@ static void expect_multicast(struct peer *member, uint64_t wr_id, uint32_t lengt
     NO_COMPLETION(member);
 }
 
+static bool joins(struct peer *peer, union ibv_gid group)
+{
+    GIVES(on_this_device(MULTICAST),
+          verbsd_attach_mcast(peer->connection, peer->qp, &group, MULTICAST_LID));
+    return on_this_device(MULTICAST) == 0;
+}
+
 CASE(multicast_reaches_each_member_once)
 {
     union ibv_gid group = multicast_group(1);
@@ -244,7 +252,8 @@ CASE(multicast_reaches_each_member_once)
     open_peer(third, NULL);
     create_qp(third, usual_qp(third, IBV_QPT_UD));
     bring_to(third, near, IBV_QPS_RTR);
-    OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
+    if (!joins(far, group))
+        return;
     OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     OK(verbsd_attach_mcast(third->connection, third->qp, &group, MULTICAST_LID));
     far_first = receive(far, 0, 100);
@@ -272,9 +281,11 @@ CASE(only_ud_joins_and_only_members_leave)
     connect_new(IBV_QPT_RC);
     GIVES(-EINVAL, verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     connect_new(IBV_QPT_UD);
-    GIVES(-EINVAL, verbsd_attach_mcast(far->connection, far->qp, &far->gid, MULTICAST_LID));
+    GIVES(on_this_device(MULTICAST) ?: -EINVAL,
+          verbsd_attach_mcast(far->connection, far->qp, &far->gid, MULTICAST_LID));
     GIVES(-EINVAL, verbsd_detach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
-    OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
+    if (!joins(far, group))
+        return;
     GIVES(-EBUSY, verbsd_destroy(far->connection, far->qp.id, VERBSD_NO_CASCADE, NULL));
     GIVES(1, destroy(far, far->qp.id));
     send_to_group(group, 8);
