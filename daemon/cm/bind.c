@@ -1,7 +1,6 @@
 /*
- * Binding decides who serves an id. A client that has only soft0, or only the host's devices, gets
- * that for every address. One that has both gets soft0 for loopback, the host's devices for any
- * other address, and both, on one port, for the wildcard.
+ * Binding decides who serves an id: of the client's devices, the one with the best claim to its
+ * address, or for the wildcard all of them, on one port.
  */
 #include "daemon/cm/bind.h"
 #include "daemon/cm/policy.h"
@@ -10,14 +9,27 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The host picks a free port without knowing which of soft0's are taken. */
+/* The first device picks a free port without knowing which of the others' are taken. */
 #define MAX_PORT_COLLISIONS 16
+
+/* How well a device suits an address, from the worst. */
+enum fit {
+    FIT_NONE,
+    FIT_ROCE_FAMILY,
+    FIT_SOFT_LOCAL,
+    FIT_HOST,
+    FIT_ROCE_ROUTE, /* the host would send there from the device's address */
+    FIT_SOFT_LOOPBACK,
+    FIT_ROCE_OWN,
+};
 
 struct cm_binding {
     call_finish *then;
     struct device_list devices;
-    /* The first of each sort that the client has, and that has a connection manager; or NULL. */
-    const struct device *on_soft, *on_host;
+    bool may_use_network;
+    const struct device *only;    /* NULL for the wildcard */
+    const struct device *on_host; /* any one, since librdmacm serves them all; or NULL */
+    bool has_software;
     struct cm_allowance allowance;
     struct cm_socket *host; /* until the id has it */
     unsigned collisions;
@@ -29,6 +41,56 @@ static int start_on_host(struct call *call);
 static struct cm_binding *binding_of(const struct call *call)
 {
     return ((struct cm_operation *)call->subject)->binding;
+}
+
+static bool is_on_network(const struct device *device)
+{
+    return !device->is_software || device->cm->get_address;
+}
+
+/* `device` may be NULL for the host's. */
+static enum fit fit_of(const struct device *device, const union cm_address *address)
+{
+    union cm_address own, source = {.v6.sin6_family = address->any.sa_family};
+
+    if (!device || !device->is_software)
+        return FIT_HOST;
+    if (!is_on_network(device)) {
+        if (cm_address_is_loopback(address) || cm_address_is_wildcard(address))
+            return FIT_SOFT_LOOPBACK;
+        return cm_address_is_local(address) ? FIT_SOFT_LOCAL : FIT_NONE;
+    }
+    own = device->cm->get_address(device);
+    if (own.any.sa_family != address->any.sa_family)
+        return FIT_NONE;
+    if (cm_address_equals(&own, address))
+        return FIT_ROCE_OWN;
+    if (cm_find_source(address, &source) == 0 && cm_address_equals(&own, &source))
+        return FIT_ROCE_ROUTE;
+    return FIT_ROCE_FAMILY;
+}
+
+struct cm_socket *cm_choose_socket(const struct cm_id *id, const union cm_address *destination)
+{
+    struct cm_socket *best = id->host;
+
+    for (struct cm_socket *soft = id->soft; soft; soft = soft->next)
+        if (!best || fit_of(soft->device, destination) > fit_of(best->device, destination))
+            best = soft;
+    return best;
+}
+
+/* Goes through the devices that the id may be bound on. */
+static const struct device *next_device(const struct call *call, int *position)
+{
+    struct cm_binding *binding = binding_of(call);
+    const struct device *device;
+
+    while ((device = device_list_next(&binding->devices, call->client, position)))
+        if (device->cm && (binding->may_use_network || !is_on_network(device)) &&
+            (!binding->only || device == binding->only))
+            break;
+    return device;
 }
 
 static int end(struct call *call, int result)
@@ -96,10 +158,13 @@ static int on_host_closed(struct call *call, int result)
     struct cm_operation *operation = call->subject;
 
     object_refund(&operation->id->object, RESOURCE_DESCRIPTORS, 1);
-    if (result == -EADDRINUSE && !cm_address_port(&operation->source) &&
-        operation->binding->collisions++ < MAX_PORT_COLLISIONS)
-        return start_on_host(call);
-    return end(call, result);
+    if (result != -EADDRINUSE || cm_address_port(&operation->source) ||
+        operation->binding->collisions++ >= MAX_PORT_COLLISIONS)
+        return end(call, result);
+    /* This picks others of a tenant's ports. */
+    result = cm_policy_allow_bind(call->client, &operation->source, &operation->binding->allowance,
+                                  &call->error);
+    return result < 0 ? end(call, result) : start_on_host(call);
 }
 
 static int undo(struct call *call, int failure)
@@ -107,9 +172,8 @@ static int undo(struct call *call, int failure)
     struct cm_operation *operation = call->subject;
     struct cm_id *id = operation->id;
 
-    if (id->soft)
-        id->soft->ops->close(id->soft);
-    id->soft = id->host = id->socket = NULL;
+    cm_id_close_soft(id);
+    id->host = id->socket = NULL;
     id->route = (struct cm_route){0};
     if (!operation->binding->host)
         return end(call, failure);
@@ -126,6 +190,56 @@ static int check_route(struct call *call, const struct cm_socket *socket, struct
     return refusal ? refuse(&call->error, EACCES, "%s", refusal) : 0;
 }
 
+/* Binds on `*port`. If that is 0, it is set to the one that was free. */
+static int add_soft_socket(struct call *call, const struct device *device, uint16_t *port)
+{
+    struct cm_operation *operation = call->subject;
+    const struct cm_allowance *allowance = &operation->binding->allowance;
+    struct cm_id *id = operation->id;
+    union cm_address address = operation->source;
+    const uint16_t *ports = port;
+    struct cm_socket *socket;
+    size_t count = 1;
+    int result;
+
+    if (is_on_network(device))
+        address = allowance->address;
+    if (is_on_network(device) && !*port) {
+        size_t skipped = operation->binding->collisions % allowance->port_count;
+
+        ports = allowance->ports + skipped;
+        count = allowance->port_count - skipped;
+    }
+    result = open_bound(device, id, address, ports, count, &socket, &call->error);
+    if (result < 0)
+        return result;
+    socket->next = id->soft;
+    id->socket = id->soft = socket;
+    result = check_route(call, socket, &id->route);
+    *port = cm_address_port(&id->route.source);
+    return result;
+}
+
+/* Those on the network go first, since a tenant may have only some ports there. */
+static int bind_software(struct call *call, uint16_t port)
+{
+    struct cm_operation *operation = call->subject;
+    const struct device *device;
+    int result = 0;
+
+    for (int on_network = 1; on_network >= 0; on_network--) {
+        for (int position = 0; (device = next_device(call, &position));) {
+            if (!device->is_software || is_on_network(device) != on_network)
+                continue;
+            result = add_soft_socket(call, device, &port);
+            /* A tenant's wildcard stands for one address, which only some device has. */
+            if (result < 0 && !(on_network && result == -EADDRNOTAVAIL))
+                return result;
+        }
+    }
+    return operation->id->soft || operation->id->host ? 0 : result;
+}
+
 /* Once the host has done its part, if it has one. */
 static int finish_binding(struct call *call)
 {
@@ -139,12 +253,12 @@ static int finish_binding(struct call *call)
         result = check_route(call, id->host, &id->route);
         port = cm_address_port(&id->route.source);
     }
-    if (result == 0 && operation->binding->on_soft)
-        result = open_bound(operation->binding->on_soft, id, operation->source, &port, 1, &id->soft,
-                            &call->error);
-    if (id->soft) {
-        id->socket = id->soft;
-        result = check_route(call, id->soft, &id->route);
+    if (result == 0)
+        result = bind_software(call, port);
+    while (result == -EADDRINUSE && !port && id->soft &&
+           operation->binding->collisions++ < MAX_PORT_COLLISIONS) {
+        cm_id_close_soft(id);
+        result = bind_software(call, 0);
     }
     if (result == 0 && id->host)
         result = cm_id_watch(id, &call->error);
@@ -161,7 +275,8 @@ static int on_host_bound(struct call *call, int result)
     if (result < 0)
         object_refund(&operation->id->object, RESOURCE_DESCRIPTORS, 1);
     /* A host may have verbs and no rdma_cm. */
-    if (result < 0 && !(operation->binding->on_soft && (result == -ENODEV || result == -ENOENT)))
+    if (result < 0 &&
+        !(operation->binding->has_software && (result == -ENODEV || result == -ENOENT)))
         return end(call, result);
     return finish_binding(call);
 }
@@ -169,35 +284,23 @@ static int on_host_bound(struct call *call, int result)
 static int start_on_host(struct call *call)
 {
     struct cm_operation *operation = call->subject;
-    int result = cm_policy_allow_bind(call->client, &operation->source,
-                                      &operation->binding->allowance, &call->error);
+    int result = object_charge(&operation->id->object, RESOURCE_DESCRIPTORS, 1, &call->error);
 
-    if (result == 0)
-        result = object_charge(&operation->id->object, RESOURCE_DESCRIPTORS, 1, &call->error);
     if (result < 0)
         return end(call, result);
     hotplug_follow_rdmacm();
     return call_run(call, true, bind_host, on_host_bound);
 }
 
-/* Sets `on_soft` and `on_host` to what the client has. */
-static int find_managers(struct call *call, struct cm_binding *binding)
+/* NULL if the client has none. */
+static const struct device *best_device(const struct call *call, const union cm_address *address)
 {
-    const struct device *device;
-    int position = 0;
+    const struct device *best = NULL, *device;
 
-    while ((device = device_list_next(&binding->devices, call->client, &position))) {
-        const struct device **first = device->is_software ? &binding->on_soft : &binding->on_host;
-
-        if (device->cm && !*first)
-            *first = device;
-    }
-    if (!binding->on_soft && !binding->on_host)
-        return refuse(&call->error, ENODEV,
-                      "this client has no InfiniBand, RoCE or built-in device to connect with");
-    if (binding->on_host && cm_policy_check_network(call->client, &call->error) < 0)
-        binding->on_host = NULL;
-    return binding->on_soft || binding->on_host ? 0 : -EACCES;
+    for (int position = 0; (device = next_device(call, &position));)
+        if (!best || fit_of(device, address) > fit_of(best, address))
+            best = device;
+    return best;
 }
 
 static int choose(struct call *call, int result)
@@ -205,13 +308,32 @@ static int choose(struct call *call, int result)
     struct cm_operation *operation = call->subject;
     struct cm_binding *binding = operation->binding;
     const union cm_address *decisive = &operation->source;
+    const struct device *device;
+    bool uses_network = false;
 
-    if (result < 0 || (result = find_managers(call, binding)) < 0)
+    if (result < 0)
         return end(call, result);
+    binding->may_use_network = true;
+    if (!next_device(call, &(int){0}))
+        return end(call, refuse(&call->error, ENODEV,
+                                "this client has no InfiniBand, RoCE or built-in device to "
+                                "connect with"));
+    binding->may_use_network = cm_policy_check_network(call->client, &call->error) == 0;
+    if (!next_device(call, &(int){0}))
+        return end(call, -EACCES);
     if (cm_address_is_wildcard(decisive))
         decisive = operation->destination.any.sa_family ? &operation->destination : NULL;
-    if (binding->on_soft && binding->on_host && decisive)
-        *(cm_prefers_soft(decisive) ? &binding->on_host : &binding->on_soft) = NULL;
+    if (decisive)
+        binding->only = best_device(call, decisive);
+    for (int position = 0; (device = next_device(call, &position));) {
+        uses_network |= is_on_network(device);
+        binding->has_software |= device->is_software;
+        if (!device->is_software)
+            binding->on_host = device;
+    }
+    if (uses_network && (result = cm_policy_allow_bind(call->client, &operation->source,
+                                                       &binding->allowance, &call->error)) < 0)
+        return end(call, result);
     return binding->on_host ? start_on_host(call) : finish_binding(call);
 }
 

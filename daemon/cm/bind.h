@@ -36,8 +36,5 @@ struct cm_operation {
  * `then`, with the result.
  */
 int cm_bind(struct call *call, call_finish *then);
-/* Whether soft0 serves this address for a client that has the host's devices too. */
-static inline bool cm_prefers_soft(const union cm_address *address)
-{
-    return cm_address_is_loopback(address) || cm_address_is_wildcard(address);
-}
+/* Which of a bound id's sockets serves `destination`. */
+struct cm_socket *cm_choose_socket(const struct cm_id *id, const union cm_address *destination);

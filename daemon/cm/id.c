@@ -65,6 +65,16 @@ void cm_id_lend_host(struct cm_id *id, bool is_lent)
     update_polling(id);
 }
 
+void cm_id_close_soft(struct cm_id *id)
+{
+    while (id->soft) {
+        struct cm_socket *socket = id->soft;
+
+        id->soft = socket->next;
+        socket->ops->close(socket);
+    }
+}
+
 static void stop_id(struct object *object)
 {
     struct cm_id *id = (struct cm_id *)object, *listener = cm_id_listener(id);
@@ -78,8 +88,7 @@ static void stop_id(struct object *object)
     if (id->discard)
         id->discard->listener = NULL;
     poller_free(id->poller);
-    if (id->soft)
-        id->soft->ops->close(id->soft);
+    cm_id_close_soft(id);
     for (size_t type = 0; type < CM_EVENT_TYPES; type++)
         list_remove(&id->events[type].link);
 }
@@ -268,6 +277,7 @@ static int adopt(struct cm_id *listener, struct cm_socket *socket, struct cm_id 
         return status;
     }
     socket->user = id;
+    socket->next = NULL;
     id->space = listener->space;
     id->state = CM_REQUESTED;
     listener->unfetched++;

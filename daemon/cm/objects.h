@@ -57,8 +57,9 @@ struct cm_id {
     uint8_t options[CM_OPTIONS];
     bool has_option[CM_OPTIONS];
 
-    /* It has none until it is bound, and both only if that is to the wildcard. */
-    struct cm_socket *soft, *host;
+    /* It has none until it is bound, and several only if that is to the wildcard. */
+    struct cm_socket *soft; /* those of software devices, linked by `next` */
+    struct cm_socket *host;
     struct cm_socket *socket; /* the one of them that connects */
     struct poller *poller;    /* of `host` */
     bool host_is_lent;        /* to a worker */
@@ -85,6 +86,7 @@ static inline struct cm_id *cm_id_listener(const struct cm_id *id)
 
 /* id.c */
 const char *cm_state_name(enum cm_state state);
+void cm_id_close_soft(struct cm_id *id);
 /* Starts to poll `host`. */
 int cm_id_watch(struct cm_id *id, struct error *error);
 /* Brackets a worker's use of `host`. */

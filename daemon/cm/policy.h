@@ -8,7 +8,8 @@
 /* How many of a tenant's ports one bind tries. */
 #define CM_MAX_PORT_CHOICES 1024
 
-/* Where a bind on the host may go. It is a copy, since a reload may come while a worker has it. */
+/* Where a bind on the network may go. It is a copy, since a reload may come while a worker has it.
+ */
 struct cm_allowance {
     union cm_address address;
     uint16_t ports[CM_MAX_PORT_CHOICES];
@@ -16,7 +17,7 @@ struct cm_allowance {
 };
 
 int cm_policy_check_privilege(const struct client *client, uint16_t port, struct error *error);
-/* Whether it may use the host's connection manager at all. */
+/* Whether it may use a device that is on the network at all. */
 int cm_policy_check_network(const struct client *client, struct error *error);
 int cm_policy_allow_bind(const struct client *client, const union cm_address *wanted,
                          struct cm_allowance *allowance, struct error *error);

@@ -51,15 +51,16 @@ static int act(struct call *call, int result)
 
     if (result < 0 || !operation->action)
         return end(call, result);
-    if (id->soft && id->host && operation->destination.any.sa_family != AF_UNSPEC)
-        id->socket = cm_prefers_soft(&operation->destination) ? id->soft : id->host;
+    if (operation->destination.any.sa_family != AF_UNSPEC)
+        id->socket = cm_choose_socket(id, &operation->destination);
 
-    /* soft0 answers from inside the action, so the state must be ahead of it. */
+    /* A software device answers from inside the action, so the state must be ahead of it. */
     operation->former_state = id->state;
     if (operation->next_state != CM_IDLE)
         id->state = operation->next_state;
-    if (id->soft && (operation->on_every_socket || id->socket == id->soft))
-        result = operation->action(id->soft, operation, &call->error);
+    for (struct cm_socket *soft = id->soft; soft && result == 0; soft = soft->next)
+        if (operation->on_every_socket || id->socket == soft)
+            result = operation->action(soft, operation, &call->error);
     if (result < 0 || !id->host || (!operation->on_every_socket && id->socket != id->host))
         return conclude(call, result);
     cm_id_lend_host(id, true);

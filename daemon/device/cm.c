@@ -24,3 +24,28 @@ bool cm_address_is_local(const union cm_address *address)
     close(fd);
     return is_local;
 }
+
+union cm_address cm_address_as_destination(const union cm_address *address)
+{
+    union cm_address destination = *address;
+
+    if (cm_address_is_wildcard(address) && address->any.sa_family == AF_INET)
+        destination.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    else if (cm_address_is_wildcard(address))
+        destination.v6.sin6_addr = in6addr_loopback;
+    return destination;
+}
+
+int cm_find_source(const union cm_address *destination, union cm_address *source)
+{
+    int fd = socket(destination->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), result = 0;
+
+    if (fd < 0)
+        return -errno;
+    if (bind(fd, &source->any, sizeof(*source)) < 0 ||
+        connect(fd, &destination->any, sizeof(*destination)) < 0 ||
+        getsockname(fd, &source->any, &(socklen_t){sizeof(*source)}) < 0)
+        result = -errno;
+    close(fd);
+    return result;
+}

@@ -47,13 +47,16 @@ struct cm_socket {
     const struct device *device; /* a software device; librdmacm chooses its own */
     void *user;
     enum rdma_port_space space;
-    int event_fd; /* -1, or the daemon polls it and calls read_event() */
+    int event_fd;           /* -1, or the daemon polls it and calls read_event() */
+    struct cm_socket *next; /* the daemon's, like `user` */
 };
 
 struct cm_ops {
     bool blocks;
+    /* Only for a software device that is on the network: its one IP address. */
+    union cm_address (*get_address)(const struct device *device);
 
-    /* `model` has all but `event_fd`. A software device keeps the ports of each `realm` apart. */
+    /* `model` has all but `event_fd`. soft0 keeps the ports of each `realm` apart. */
     int (*open)(const struct cm_socket *model, const void *realm, struct cm_socket **socket,
                 struct error *error);
     /* Frees its port, and rejects or disconnects its peer. */
@@ -86,6 +89,11 @@ extern const struct cm_ops memory_link_cm, rdmacm_ops;
 
 /* Loopback, or an address of one of the host's interfaces. */
 bool cm_address_is_local(const union cm_address *address);
+/* As a destination, the wildcard stands for loopback. */
+union cm_address cm_address_as_destination(const union cm_address *address);
+/* Asks the host's routes, and sends nothing. Fills in a wildcard `source`. 0 or a negative errno.
+ */
+int cm_find_source(const union cm_address *destination, union cm_address *source);
 
 /* Slow. Lets go of the devices that librdmacm holds open and that the host no longer lists. */
 void rdmacm_release_removed_devices(void);

@@ -5,6 +5,8 @@ roce_device = declare_dependency(
     files(
       'capture.c',
       'cm.c',
+      'cm_connection.c',
+      'cm_message.c',
       'device.c',
       'flow.c',
       'interface.c',

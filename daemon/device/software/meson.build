@@ -2,6 +2,7 @@ soft_device_lib = static_library(
   'software',
   files(
     'cm_ports.c',
+    'cm_socket.c',
     'context.c',
     'device.c',
     'fifo.c',
