@@ -2,6 +2,7 @@
 #include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include "daemon/datapath/engine.h"
+#include "daemon/device/roce/capture.h"
 #include "daemon/reload.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/listener.h"
@@ -25,8 +26,13 @@ static const char help[] =
     "      --socket PATH   listen here (default: $VERBSD_SOCKET, or else\n"
     "                      " DEFAULT_SOCKET_PATH ")\n"
     "      --config FILE   read this configuration (default: " CONFIG_DEFAULT_PATH ")\n"
-    "      --soft MODE     offer the built-in device soft0: auto (if the host has no\n"
-    "                      usable device), on, off, or only (and no other device)\n"
+    "      --soft MODE     offer the built-in device soft0: auto (if there is no\n"
+    "                      other), on, off, or only (and none of the host's)\n"
+    "      --roce ADDRESS  offer roce0, which speaks RoCEv2 on UDP port 4791 of this\n"
+    "                      IP address or interface\n"
+    "      --capture FILE  write the packets of RoCE devices to a pcap file\n"
+    "      --no-host-devices\n"
+    "                      offer none of the host's RDMA devices\n"
     "      --private       serve only the daemon's own user, which is faster on soft0\n"
     "      --check-config  print the effective settings, or what is wrong, and exit\n"
     "  -h, --help          show this help\n"
@@ -36,7 +42,7 @@ static const char help[] =
     "VERBSD_LOG_LEVEL=error|warning|notice|info|debug overrides the configured log level.\n";
 
 static struct {
-    const char *socket_path, *config_path, *roce_address; /* NULL if not given */
+    const char *socket_path, *config_path, *capture_path; /* NULL if not given */
     bool check_config;
 } options;
 
@@ -76,6 +82,8 @@ static void parse_options(int count, char **arguments)
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},
         {"roce", required_argument, NULL, 'r'},
+        {"capture", required_argument, NULL, 'w'},
+        {"no-host-devices", no_argument, NULL, 'H'},
         {0},
     };
     int option;
@@ -89,7 +97,18 @@ static void parse_options(int count, char **arguments)
             options.config_path = optarg;
             break;
         case 'r':
-            options.roce_address = optarg;
+            if (settings_forced_roce_address()) {
+                fputs("verbsd: --roce is given twice; [roce NAME] sections give more devices\n",
+                      stderr);
+                exit_with_hint();
+            }
+            settings_force_roce_address(optarg);
+            break;
+        case 'w':
+            options.capture_path = optarg;
+            break;
+        case 'H':
+            settings_hide_host_devices();
             break;
         case 'S':
             settings_force_soft_mode(parse_soft_mode(optarg));
@@ -119,6 +138,7 @@ static void parse_options(int count, char **arguments)
 static void on_stop_timeout(uv_timer_t *timer)
 {
     log_write(LOG_ERR, NULL, "stopping without waiting for %zu blocked calls", workers_pending());
+    roce_capture_stop();
     log_stop();
     /* exit() would wait for the workers. The kernel frees what is left. */
     _exit(EXIT_FAILURE);
@@ -155,6 +175,7 @@ static void on_signal(uv_signal_t *handle, int number)
 static void handle_signals(void)
 {
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
         uv_signal_init(uv_default_loop(), &signal_handles[i]);
         uv_signal_start(&signal_handles[i], on_signal, handled_signals[i]);
@@ -178,6 +199,17 @@ static int open_sockets(struct error *error)
     return result;
 }
 
+static int start_roce(struct error *error)
+{
+    int result = devices_start_roce(error);
+
+    if (result < 0 || !options.capture_path)
+        return result;
+    if (!devices_roce_at(0))
+        return refuse(error, EINVAL, "--capture needs a RoCE device: --roce, or a [roce] section");
+    return roce_capture_start(options.capture_path, error);
+}
+
 static int start(struct error *error)
 {
     int result;
@@ -192,8 +224,8 @@ static int start(struct error *error)
     result = log_start();
     if (result < 0)
         return refuse(error, -result, "cannot start the log's thread: %s", strerror(-result));
-    if (options.roce_address &&
-        (result = devices_add_roce("roce0", options.roce_address, error)) < 0)
+    result = start_roce(error);
+    if (result < 0)
         return result;
     log_config_warnings(settings());
     return open_sockets(error);
@@ -210,6 +242,7 @@ static void finish(void)
     listeners_close();
     engine_stop();
     devices_stop();
+    roce_capture_stop();
     uv_walk(uv_default_loop(), close_handle, NULL);
     /* Closing the signal handles brought back the default actions. */
     for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++)

@@ -33,7 +33,8 @@ static bool device_exists(const char *name, void *data)
     struct host *host = data;
     struct error unused;
 
-    if (strcmp(name, "soft0") == 0)
+    if (strcmp(name, "soft0") == 0 ||
+        (settings_forced_roce_address() && strcmp(name, ROCE_OPTION_DEVICE) == 0))
         return true;
     if (!host->scanned)
         host->scan_failed = device_list_scan(&host->devices, &unused) < 0;
@@ -73,10 +74,34 @@ static void log_changes(const char *changes)
         log_write(LOG_NOTICE, NULL, "more changed than these %d lines", MAX_LOGGED_CHANGES);
 }
 
+/* A [roce] section of `config` that `other` lacks, or has with another address; or NULL. */
+static const char *find_differing_roce(const struct config *config, const struct config *other)
+{
+    const char *name;
+
+    for (size_t i = 0; (name = config_roce_name(config, i)); i++)
+        if (strcmp(config_roce_address(config, name), config_roce_address(other, name) ?: "") != 0)
+            break;
+    return name;
+}
+
+/* Applying the rest could lift the restrictions on a device that was meant to go with them. */
+static int check_roce_unchanged(const struct config *config, struct error *error)
+{
+    const char *name =
+        find_differing_roce(config, settings()) ?: find_differing_roce(settings(), config);
+
+    if (name)
+        return refuse(error, EBUSY, "adding, changing or removing [roce %s] needs a restart", name);
+    return 0;
+}
+
 /* On a worker, since names may be looked up over the network. Only apply() changes settings(). */
 static void load(struct job *job)
 {
     reload.result = config_load(reload.path, &reload.config, &reload.error);
+    if (reload.result == 0)
+        reload.result = check_roce_unchanged(reload.config, &reload.error);
     if (reload.result < 0)
         return;
     log_config_warnings(reload.config);

@@ -16,15 +16,16 @@ _verbsd_value() {
     # bash splits --option=value into three words.
     [[ $option != = ]] || option=${COMP_WORDS[COMP_CWORD - 2]}
     case $option in
-    --socket | --config)
+    --socket | --config | --capture)
         compopt -o filenames 2>/dev/null
         _verbsd_offer -f
         ;;
     --user) _verbsd_offer -u ;;
     --pid) _verbsd_offer -W "$(cd /proc && echo [0-9]*)" ;;
+    --roce) _verbsd_offer -W "$(command ls /sys/class/net 2>/dev/null)" ;;
     --soft) _verbsd_offer -W 'auto on off only' ;;
     # Not from the daemon: asking would start it.
-    --device) _verbsd_offer -W "soft0 $(command ls /sys/class/infiniband 2>/dev/null)" ;;
+    --device) _verbsd_offer -W "soft0 roce0 $(command ls /sys/class/infiniband 2>/dev/null)" ;;
     *) return 1 ;;
     esac
 }

@@ -30,6 +30,8 @@ static const struct {
     {OPTION_USER, "user", "USER", "only the connections of this user, by name or number"},
     {OPTION_DEVICE, "device", "NAME", "only this device"},
     {OPTION_PRIVATE, "private", NULL, "start a daemon with soft0 for just this command"},
+    {OPTION_ROCE, "roce", "ADDRESS", "with --private: roce0 alone, at this address or interface"},
+    {OPTION_CAPTURE, "capture", "FILE", "with --roce: write its packets to a pcap file"},
     {OPTION_EXPLAIN, "explain", NULL, "say why work failed, and what each process left behind"},
     {OPTION_ZERO_COPY, "zero-copy", NULL, "move registered pages to shared memory; pauses threads"},
     {OPTION_SOCKET, "socket", "PATH", "instead of $VERBSD_SOCKET or " DEFAULT_SOCKET_PATH},
@@ -46,7 +48,7 @@ static void print_options(unsigned offered)
         if (!(offered & options[i].bit))
             continue;
         snprintf(form, sizeof(form), "--%s %s", options[i].name, options[i].value ?: "");
-        printf("  %-15s%s\n", form, options[i].help);
+        printf("  %-16s%s\n", form, options[i].help);
     }
 }
 
@@ -63,7 +65,7 @@ static void print_help(const struct command *command)
     puts("Usage: verbsctl COMMAND [OPTION]...\n\nWatch, test and use the RDMA verbs daemon.\n"
          "\nCommands:");
     for (size_t i = 0; commands[i]; i++)
-        printf("  %-15s%s\n", commands[i]->name, commands[i]->summary);
+        printf("  %-16s%s\n", commands[i]->name, commands[i]->summary);
     print_options(COMMON_OPTIONS);
     puts("\n'verbsctl COMMAND --help' and verbsctl(1) say more.");
 }
@@ -103,6 +105,12 @@ static int take_option(const struct command *command, enum option_bit bit, const
         break;
     case OPTION_DEVICE:
         arguments->device = value;
+        break;
+    case OPTION_ROCE:
+        arguments->roce_address = value;
+        break;
+    case OPTION_CAPTURE:
+        arguments->capture_path = value;
         break;
     case OPTION_SOCKET:
         arguments->socket = value;

@@ -11,6 +11,7 @@
 #include <sys/types.h>
 
 #define CONFIG_DEFAULT_PATH "/etc/verbsd/verbsd.conf"
+#define MAX_ROCE_DEVICES 8
 
 struct config;
 struct tenant_config;
@@ -91,6 +92,11 @@ void config_visit_warnings(const struct config *config,
 enum soft_mode config_soft_mode(const struct config *config);
 int config_log_level(const struct config *config); /* LOG_ERR to LOG_DEBUG */
 const struct limits *config_ceilings(const struct config *config);
+
+/* The name of a [roce] section; NULL past the last. */
+const char *config_roce_name(const struct config *config, size_t index);
+/* An IP address or an interface's name; NULL if there is no [roce] section of that name. */
+const char *config_roce_address(const struct config *config, const char *name);
 
 size_t config_tenant_count(const struct config *config);
 const struct tenant_config *config_tenant_at(const struct config *config, size_t index);

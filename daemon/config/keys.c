@@ -4,6 +4,7 @@
 
 #include <arpa/inet.h>
 #include <grp.h>
+#include <net/if.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,7 @@
 #define ID_MAX (UINT32_MAX - 1)
 #define LOOKUP_MAX_BYTES (16 << 20) /* a group's entry lists all its members */
 #define TENANT_NAME_MAX 32
+#define ROCE_NAME_MAX 31
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
 #define MIB (UINT64_C(1) << 20)
@@ -141,6 +143,15 @@ static int parse_tenant_name(char *word, struct item *item, struct error *error)
     return parse_name(word, item, error);
 }
 
+static int parse_roce_name(char *word, struct item *item, struct error *error)
+{
+    if (strlen(word) > ROCE_NAME_MAX)
+        return refuse(error, EINVAL, "a device's name has at most %d characters", ROCE_NAME_MAX);
+    if (!strcmp(word, "soft0"))
+        return refuse(error, EINVAL, "soft0 is the built-in device; use a name such as roce0");
+    return parse_name(word, item, error);
+}
+
 static int parse_range(const char *word, unsigned highest, struct item *item, struct error *error)
 {
     const char *cursor = word;
@@ -178,6 +189,21 @@ static int parse_address(char *word, struct item *item, struct error *error)
     return set_item(item, word, 0, 0);
 }
 
+/* Whether the host has it shows when the daemon starts. */
+static int parse_address_or_interface(char *word, struct item *item, struct error *error)
+{
+    bool resembles_address = word[strspn(word, "0123456789.:")] == '\0' || strstr(word, "::");
+
+    if (parse_address(word, item, error) == 0)
+        return 0;
+    if (resembles_address || strlen(word) >= IF_NAMESIZE || strpbrk(word, " ,/%[\"'"))
+        return refuse(error, EINVAL,
+                      "'%s' is not one IP address of the host, without a prefix length, port or "
+                      "zone, or the name of an interface",
+                      word);
+    return set_item(item, word, 0, 0);
+}
+
 #define IN(kind) (1U << SECTION_##kind)
 
 const struct key_type key_types[KEY_COUNT] = {
@@ -192,6 +218,7 @@ const struct key_type key_types[KEY_COUNT] = {
     [KEY_TRAFFIC_CLASSES] = {"traffic_classes", IN(TENANT), true, parse_8_bit_range},
     [KEY_ADDRESSES] = {"addresses", IN(TENANT), true, parse_address},
     [KEY_PORTS] = {"ports", IN(TENANT), true, parse_16_bit_range},
+    [KEY_ADDRESS] = {"address", IN(ROCE), false, parse_address_or_interface},
 };
 
 const struct section_type section_types[SECTION_KIND_COUNT] = {
@@ -201,6 +228,7 @@ const struct section_type section_types[SECTION_KIND_COUNT] = {
     [SECTION_QUOTA] = {"quota", NULL, true},
     [SECTION_USER] = {"user", parse_user, true},
     [SECTION_GROUP] = {"group", parse_group, true},
+    [SECTION_ROCE] = {"roce", parse_roce_name, false},
     [SECTION_DEVICE] = {"device", parse_name, false},
     [SECTION_TENANT] = {"tenant", parse_tenant_name, true},
 };

@@ -57,6 +57,7 @@ static int find_or_add(struct config *config, enum section_kind kind, struct ite
                        struct section **section, struct error *error)
 {
     bool has_id = kind == SECTION_USER || kind == SECTION_GROUP;
+    int most = kind == SECTION_ROCE ? MAX_ROCE_DEVICES : CONFIG_MAX_SECTIONS;
     struct sections *sections = &config->of[kind];
     struct section **grown;
 
@@ -69,8 +70,8 @@ static int find_or_add(struct config *config, enum section_kind kind, struct ite
             return 0;
         }
     }
-    if (sections->count == CONFIG_MAX_SECTIONS)
-        return refuse(error, E2BIG, "there are more than %d [%s] sections", CONFIG_MAX_SECTIONS,
+    if (sections->count == (size_t)most)
+        return refuse(error, E2BIG, "there are more than %d [%s] sections", most,
                       section_types[kind].name);
     grown = reallocarray(sections->at, sections->count + 1, sizeof(*grown));
     if (!grown)
@@ -220,6 +221,9 @@ static int refuse_key(enum section_kind kind, const struct nearest *nearest, str
     for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
         if (!strcmp(nearest->typed, resource_name(resource)))
             home = section_types[SECTION_QUOTA].name;
+    /* Each of these two is the other's likeliest slip. */
+    if (nearest->known && !strncmp(nearest->typed, "address", strlen("address")))
+        home = NULL;
     if (home)
         return refuse(error, EINVAL, "%s belongs in [%s], not in [%s]", nearest->typed, home, here);
     if (!meant && !nearest->known)
@@ -278,6 +282,21 @@ static int finish_tenant(const struct sections *tenants, size_t index, struct er
     return result;
 }
 
+static int check_roce(const struct sections *devices, size_t index, struct error *error)
+{
+    const char *name = devices->at[index]->name.text;
+    const struct items *address = &devices->at[index]->values[KEY_ADDRESS];
+
+    if (address->count == 0)
+        return refuse(error, EINVAL, "[roce %s] needs an address: an IP address or an interface",
+                      name);
+    for (size_t i = 0; i < index; i++)
+        if (!strcmp(devices->at[i]->values[KEY_ADDRESS].at->text, address->at->text))
+            return refuse(error, EINVAL, "RoCE devices %s and %s have the same address, %s",
+                          devices->at[i]->name.text, name, address->at->text);
+    return 0;
+}
+
 /* Fills in what the file left out, and checks what no single line shows. */
 static int sections_finish(struct config *config, struct error *error)
 {
@@ -301,6 +320,8 @@ static int sections_finish(struct config *config, struct error *error)
         result = set_default(section, KEY_LOG_LEVEL, "info", error);
     for (size_t i = 0; result == 0 && i < config->of[SECTION_TENANT].count; i++)
         result = finish_tenant(&config->of[SECTION_TENANT], i, error);
+    for (size_t i = 0; result == 0 && i < config->of[SECTION_ROCE].count; i++)
+        result = check_roce(&config->of[SECTION_ROCE], i, error);
     return result;
 }
 

@@ -72,6 +72,20 @@ const struct limits *config_ceilings(const struct config *config)
     return &config_only(config, SECTION_CEILINGS)->limits;
 }
 
+const char *config_roce_name(const struct config *config, size_t index)
+{
+    const struct sections *sections = &config->of[SECTION_ROCE];
+
+    return index < sections->count ? sections->at[index]->name.text : NULL;
+}
+
+const char *config_roce_address(const struct config *config, const char *name)
+{
+    const struct section *section = find(config, SECTION_ROCE, name);
+
+    return section ? section->values[KEY_ADDRESS].at->text : NULL;
+}
+
 size_t config_tenant_count(const struct config *config)
 {
     return config->of[SECTION_TENANT].count;

@@ -19,6 +19,7 @@ enum section_kind {
     /* There is one of each kind above. Those below have names: [user alice]. */
     SECTION_USER,
     SECTION_GROUP,
+    SECTION_ROCE,
     SECTION_DEVICE,
     SECTION_TENANT,
     SECTION_KIND_COUNT,
@@ -36,6 +37,7 @@ enum key {
     KEY_TRAFFIC_CLASSES,
     KEY_ADDRESSES,
     KEY_PORTS,
+    KEY_ADDRESS,
     KEY_COUNT,
 };
 

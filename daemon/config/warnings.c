@@ -33,6 +33,11 @@ __attribute__((format(printf, 3, 4))) static void warn(const struct review *revi
     review->visit(warning, review->data);
 }
 
+static bool has_device(const struct review *review, const char *name)
+{
+    return config_roce_address(review->config, name) || review->device_exists(name, review->data);
+}
+
 static void review_header(const struct review *review, const struct section *section)
 {
     const struct item *name = &section->name;
@@ -41,7 +46,7 @@ static void review_header(const struct review *review, const struct section *sec
         warn(review, section->repeated_line,
              "[%s%s%s] was already given at line %u; the two are read as one section",
              section_types[section->kind].name, *name->text ? " " : "", name->text, name->line);
-    if (section->kind == SECTION_DEVICE && !review->device_exists(name->text, review->data))
+    if (section->kind == SECTION_DEVICE && !has_device(review, name->text))
         warn(review, name->line,
              "there is no device '%s', so this section restricts nothing; names are case-sensitive",
              name->text);
@@ -52,7 +57,7 @@ static void review_devices(const struct review *review, const struct items *devi
     for (size_t i = 0; i < devices->count; i++) {
         const struct item *device = &devices->at[i];
 
-        if (review->device_exists(device->text, review->data))
+        if (has_device(review, device->text))
             continue;
         if (!strcasecmp(device->text, "all") || !strcasecmp(device->text, "any"))
             warn(review, device->line,

@@ -3,15 +3,14 @@
 #include "daemon/core/settings.h"
 #include "daemon/device/cm.h"
 
-#include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
-#define MAX_SOFTWARE_DEVICES 8
 #define DEVICE_NODES "/dev/infiniband"
 
-/* Made even while they are not offered, since a reload can change that. */
-static struct device *software[MAX_SOFTWARE_DEVICES];
-static int software_count;
+static struct device *soft0; /* made even while it is not offered, since a reload can change that */
+static struct device *roce[MAX_ROCE_DEVICES];
+static int roce_count;
 
 /* For noticing removals; see hotplug_follow(). */
 static struct list followed = LIST_INITIALIZER(followed);
@@ -28,41 +27,58 @@ static struct {
     bool running, outdated;
 } scan;
 
-/* Takes the result of a constructor, and keeps the device until devices_stop(). */
-static int register_device(struct device *device)
+int devices_start(void)
 {
-    if (!device)
-        return -ENOMEM;
-    assert(software_count < MAX_SOFTWARE_DEVICES);
-    software[software_count++] = device;
+    soft0 = soft_device_new(0);
+    return soft0 ? 0 : -ENOMEM;
+}
+
+static int add_roce(const char *name, const char *address, struct error *error)
+{
+    struct error cause;
+    int result;
+
+    if (roce_count == MAX_ROCE_DEVICES)
+        return refuse(error, E2BIG, "cannot offer %s: a daemon has at most %d RoCE devices", name,
+                      MAX_ROCE_DEVICES);
+    result = roce_device_new(name, address, &roce[roce_count], &cause);
+    if (result < 0)
+        return refuse(error, -result, "cannot offer %s: %s", name, cause.text);
+    roce_count++;
     return 0;
 }
 
-int devices_start(void)
+int devices_start_roce(struct error *error)
 {
-    return register_device(soft_device_new(0));
+    const char *forced = settings_forced_roce_address(), *name;
+    int result = forced ? add_roce(ROCE_OPTION_DEVICE, forced, error) : 0;
+
+    for (size_t i = 0; result == 0 && (name = config_roce_name(settings(), i)); i++)
+        if (!forced || strcmp(name, ROCE_OPTION_DEVICE) != 0)
+            result = add_roce(name, config_roce_address(settings(), name), error);
+    return result;
 }
 
-int devices_add_roce(const char *name, const char *address, struct error *error)
+const struct device *devices_roce_at(size_t index)
 {
-    struct device *device;
-    int result = roce_device_new(name, address, &device, error);
-
-    return result < 0 ? result : register_device(device);
+    return index < (size_t)roce_count ? roce[index] : NULL;
 }
 
 void devices_stop(void)
 {
-    while (software_count > 0) {
-        struct device *device = software[--software_count];
+    while (roce_count > 0) {
+        struct device *device = roce[--roce_count];
 
         device->ops->release(device);
     }
+    if (soft0)
+        soft0->ops->release(soft0);
+    soft0 = NULL;
 }
 
 bool devices_need_scan(void)
 {
-    return settings_soft_mode() != SOFT_ONLY;
+    return settings_offers_host_devices();
 }
 
 int device_list_scan(struct device_list *list, struct error *error)
@@ -80,14 +96,14 @@ int device_list_scan(struct device_list *list, struct error *error)
     return 0;
 }
 
-static bool offers_software(const struct device_list *list)
+static bool offers_soft0(const struct device_list *list)
 {
     enum soft_mode mode = settings_soft_mode();
 
     for (int i = 0; mode == SOFT_AUTO && i < list->host_count; i++)
         if (!list->host[i]->unsupported)
             return false;
-    return mode != SOFT_OFF;
+    return mode == SOFT_AUTO ? roce_count == 0 : mode != SOFT_OFF;
 }
 
 static struct device *device_at(const struct device_list *list, int position)
@@ -95,7 +111,9 @@ static struct device *device_at(const struct device_list *list, int position)
     if (position < list->host_count)
         return list->host[position];
     position -= list->host_count;
-    return position < software_count && offers_software(list) ? software[position] : NULL;
+    if (position < roce_count)
+        return roce[position];
+    return position == roce_count && offers_soft0(list) ? soft0 : NULL;
 }
 
 struct device *device_list_next(const struct device_list *list, const struct client *client,

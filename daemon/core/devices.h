@@ -14,14 +14,18 @@ struct device_list {
 };
 
 int devices_start(void);
-int devices_add_roce(const char *name, const char *address, struct error *error);
+/* Those that the settings ask for. Once, before the loop runs. */
+int devices_start_roce(struct error *error);
+/* NULL past the last. */
+const struct device *devices_roce_at(size_t index);
 void devices_stop(void);
 
 /* Whether a device_list needs device_list_scan(), or is good when zeroed. */
 bool devices_need_scan(void);
 /* Slow. */
 int device_list_scan(struct device_list *list, struct error *error);
-/* The devices that this client may use, host devices first; NULL past the last. */
+/* The devices that this client may use: the host's, RoCE devices, then soft0. NULL past the last.
+ */
 struct device *device_list_next(const struct device_list *list, const struct client *client,
                                 int *position);
 /* Releases all but `kept`, which may be NULL. */

@@ -17,8 +17,9 @@
 static struct config *current;
 static struct limits ceilings;
 static uint64_t max_descriptors = RESOURCE_UNLIMITED, max_mappings = RESOURCE_UNLIMITED;
-static bool is_private, soft_mode_is_forced;
+static bool is_private, hides_host_devices, soft_mode_is_forced;
 static enum soft_mode forced_soft_mode;
+static const char *forced_roce_address;
 
 static uint64_t less_spare(uint64_t limit, uint64_t spare)
 {
@@ -89,6 +90,26 @@ void settings_make_private(void)
 bool settings_is_private(void)
 {
     return is_private;
+}
+
+void settings_hide_host_devices(void)
+{
+    hides_host_devices = true;
+}
+
+bool settings_offers_host_devices(void)
+{
+    return !hides_host_devices && settings_soft_mode() != SOFT_ONLY;
+}
+
+void settings_force_roce_address(const char *address)
+{
+    forced_roce_address = address;
+}
+
+const char *settings_forced_roce_address(void)
+{
+    return forced_roce_address;
 }
 
 void settings_force_soft_mode(enum soft_mode mode)

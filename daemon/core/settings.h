@@ -17,6 +17,15 @@ int settings_measure_process(struct error *error);
 void settings_make_private(void);
 bool settings_is_private(void);
 
+/* --no-host-devices, which `soft = only` implies. */
+void settings_hide_host_devices(void);
+bool settings_offers_host_devices(void);
+
+/* --roce gives this device, and outranks a section of that name. */
+#define ROCE_OPTION_DEVICE "roce0"
+void settings_force_roce_address(const char *address);
+const char *settings_forced_roce_address(void); /* NULL if none */
+
 /* --soft outranks the file. */
 void settings_force_soft_mode(enum soft_mode mode);
 enum soft_mode settings_soft_mode(void);

@@ -43,6 +43,8 @@ def test_version():
     ("kick", "either"),
     ("kick 1 --pid 1", "either"),
     ("kick 1 2x", "'2x'"),
+    ("run --roce lo true", "--roce needs --private"),
+    ("run --private --capture file true", "--capture needs --roce"),
 ])
 def test_a_bad_command_line_is_named(line, cause):
     result = verbsctl(*line.split())

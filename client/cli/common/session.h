@@ -18,16 +18,18 @@ enum option_bit {
     OPTION_PRIVATE = 1 << 4,
     OPTION_EXPLAIN = 1 << 5,
     OPTION_ZERO_COPY = 1 << 6,
+    OPTION_ROCE = 1 << 7,
+    OPTION_CAPTURE = 1 << 8,
     /* Every command takes the rest. */
-    OPTION_SOCKET = 1 << 7,
-    OPTION_HELP = 1 << 8,
-    OPTION_VERSION = 1 << 9,
+    OPTION_SOCKET = 1 << 9,
+    OPTION_HELP = 1 << 10,
+    OPTION_VERSION = 1 << 11,
 };
 
 struct arguments {
     unsigned given;     /* enum option_bit */
     const char *socket; /* NULL for $VERBSD_SOCKET or the default */
-    const char *device;
+    const char *device, *roce_address, *capture_path;
     uint32_t pid;
     uid_t uid;
     char **operands; /* Ends in NULL. */

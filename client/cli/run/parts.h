@@ -41,7 +41,7 @@ struct run_supervisor {
 
 /* Returns once the daemon is ready. Prints why if it fails. Stop it either way. */
 bool run_supervisor_start(struct run_supervisor *supervisor, const struct run_paths *paths,
-                          bool with_daemon);
+                          const struct arguments *arguments);
 /* Returns once the daemon has exited and the folder is gone. */
 void run_supervisor_stop(struct run_supervisor *supervisor);
 

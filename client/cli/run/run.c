@@ -197,7 +197,7 @@ static bool prepare(struct run *run, const struct arguments *arguments)
     if (!run_paths_find(&run->paths))
         return false;
     /* Most programs need no view, so a shared daemon can do without the folder. */
-    has_folder = run_supervisor_start(&run->supervisor, &run->paths, is_private);
+    has_folder = run_supervisor_start(&run->supervisor, &run->paths, arguments);
     if (is_private && !has_folder)
         return false;
     run->socket = run->supervisor.socket ?: socket_path_or_default(arguments->socket);
@@ -221,6 +221,10 @@ static int run_program(const struct arguments *arguments)
         return fail_usage("the command to run is missing");
     if ((arguments->given & OPTION_PRIVATE) && arguments->socket)
         return fail_usage("--private and --socket exclude each other");
+    if (arguments->roce_address && !(arguments->given & OPTION_PRIVATE))
+        return fail_usage("--roce needs --private; a shared daemon's devices are its own choice");
+    if (arguments->capture_path && !arguments->roce_address)
+        return fail_usage("--capture needs --roce, since only a RoCE device has packets");
 
     if (prepare(&run, arguments))
         status = supervise_command(&run);
@@ -238,7 +242,7 @@ const struct command run_command = {
     .details = "The command and its children get verbsd's libibverbs in place of the system's,\n"
                "and see the daemon's devices in /sys/class/infiniband and /dev/infiniband.\n"
                "Signals are passed to it, and verbsctl exits as it does.\n",
-    .options = OPTION_PRIVATE | OPTION_EXPLAIN | OPTION_ZERO_COPY,
+    .options = OPTION_PRIVATE | OPTION_ROCE | OPTION_CAPTURE | OPTION_EXPLAIN | OPTION_ZERO_COPY,
     .runs_program = true,
     .run = run_program,
 };

@@ -37,6 +37,7 @@ static const char no_limits[] = "connections = unlimited\n"
 /* What the supervisor and the daemon start from. */
 struct launch {
     const struct run_paths *paths;
+    const struct arguments *arguments;
     const char *folder;
     const char *socket; /* NULL for no daemon */
     struct sockaddr_un notify;
@@ -71,7 +72,8 @@ static void remove_folder(const char *folder)
 
 static _Noreturn void become_daemon(const struct launch *launch, pid_t supervisor)
 {
-    const char *program = launch->paths->daemon;
+    const struct arguments *arguments = launch->arguments;
+    const char *program = launch->paths->daemon, *roce = arguments->roce_address;
     sigset_t none;
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -85,8 +87,10 @@ static _Noreturn void become_daemon(const struct launch *launch, pid_t superviso
     unsetenv("WATCHDOG_USEC");
     setenv("NOTIFY_SOCKET", launch->notify.sun_path, true);
     setenv("VERBSD_LOG_LEVEL", "warning", false);
-    execl(program, "verbsd", "--socket", launch->socket, "--soft=only", "--private", "--config",
-          format_text("%s" CONFIG_NAME, launch->folder), NULL);
+    /* The list ends at the first NULL. */
+    execl(program, "verbsd", "--socket", launch->socket, "--private", "--no-host-devices",
+          "--config", format_text("%s" CONFIG_NAME, launch->folder), roce ? "--roce" : NULL, roce,
+          arguments->capture_path ? "--capture" : NULL, arguments->capture_path, NULL);
     _exit(fail("cannot run %s: %s", program, strerror(errno)));
 }
 
@@ -230,14 +234,14 @@ static bool start_with_daemon(struct run_supervisor *supervisor, struct launch *
 }
 
 bool run_supervisor_start(struct run_supervisor *supervisor, const struct run_paths *paths,
-                          bool with_daemon)
+                          const struct arguments *arguments)
 {
-    struct launch launch = {.paths = paths, .notify.sun_family = AF_UNIX};
+    struct launch launch = {.paths = paths, .arguments = arguments, .notify.sun_family = AF_UNIX};
 
     launch.folder = supervisor->folder = make_folder();
     if (!supervisor->folder)
         return false;
-    if (with_daemon)
+    if (arguments->given & OPTION_PRIVATE)
         return start_with_daemon(supervisor, &launch);
     /* It has no socket to hide, and the command may change its user. */
     if (chmod(supervisor->folder, 0755) == 0 && start_supervisor(supervisor, &launch))
