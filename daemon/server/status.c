@@ -1,5 +1,6 @@
 #include "daemon/server/status.h"
 #include "daemon/base/text.h"
+#include "daemon/core/devices.h"
 #include "daemon/core/settings.h"
 #include <string.h>
 
@@ -19,6 +20,11 @@ struct listed_account {
     struct usages usages;
     Verbsd__DeviceUse devices[MAX_DEVICES_PER_ACCOUNT], *device_pointers[MAX_DEVICES_PER_ACCOUNT];
     struct kind_counts objects[MAX_DEVICES_PER_ACCOUNT];
+};
+
+struct listed_link {
+    Verbsd__Link message;
+    Verbsd__LinkCounter counters[LINK_COUNTER_COUNT], *pointers[LINK_COUNTER_COUNT];
 };
 
 static void set_usage(struct usages *usages, enum resource resource, uint64_t used, uint64_t limit,
@@ -57,6 +63,42 @@ static Verbsd__Health *describe_health(void)
     return &health;
 }
 
+#define LINK_COUNTER_TEXTS(COUNTER, name, description) {name, description},
+
+static Verbsd__Link *list_link(const struct device *device, struct listed_link *listed)
+{
+    static const struct {
+        char *name, *description;
+    } texts[] = {LINK_COUNTERS(LINK_COUNTER_TEXTS)};
+
+    for (enum link_counter i = 0; i < LINK_COUNTER_COUNT; i++) {
+        Verbsd__LinkCounter *counter = &listed->counters[i];
+
+        verbsd__link_counter__init(counter);
+        counter->name = texts[i].name;
+        counter->description = texts[i].description;
+        counter->value = device->counters[i];
+        listed->pointers[i] = counter;
+    }
+    verbsd__link__init(&listed->message);
+    listed->message.device = (char *)device->name;
+    listed->message.n_counters = LINK_COUNTER_COUNT;
+    listed->message.counters = listed->pointers;
+    return &listed->message;
+}
+
+static void list_links(const struct identity *who, Verbsd__Status *status)
+{
+    static struct listed_link listed[MAX_ROCE_DEVICES];
+    static Verbsd__Link *pointers[MAX_ROCE_DEVICES];
+    const struct device *device;
+
+    status->links = pointers;
+    for (size_t i = 0; (device = devices_roce_at(i)); i++)
+        if (config_allows_device(settings(), who, device->name))
+            pointers[status->n_links++] = list_link(device, &listed[i]);
+}
+
 int serve_get_status(struct call *call, const Verbsd__Empty *request)
 {
     static Verbsd__Status status;
@@ -81,6 +123,9 @@ int serve_get_status(struct call *call, const Verbsd__Empty *request)
     }
     if (client_administers(call->client))
         status.health = describe_health();
+    /* A tenant learns nothing of others' traffic. */
+    if (!call->client->identity.tenant)
+        list_links(&call->client->identity, &status);
     call_set_reply(call, STATUS, status, &status);
     return 0;
 }

@@ -159,6 +159,21 @@ static void print_health(const Verbsd__Health *health)
     printf("verbsd_down_tenants %" PRIu32 "\n", health->down_tenant_count);
 }
 
+static void print_link_metrics(Verbsd__Link *const *links, size_t count)
+{
+    for (size_t k = 0; count > 0 && k < links[0]->n_counters; k++) {
+        struct word name = word_of("%s_total", links[0]->counters[k]->name);
+
+        print_header("verbsd_link_", name.text,
+                     word_of("%s.", links[0]->counters[k]->description).text);
+        for (size_t i = 0; i < count && k < links[i]->n_counters; i++) {
+            printf("verbsd_link_%s", name.text);
+            print_label('{', "device", links[i]->device);
+            print_value(&links[i]->counters[k]->value, 0);
+        }
+    }
+}
+
 static void print_metrics(const Verbsd__Status *status, const struct listing *accounts)
 {
     print_header("verbsd_", "build_info", "The daemon's version.");
@@ -179,6 +194,7 @@ static void print_metrics(const Verbsd__Status *status, const struct listing *ac
         print_device_metric(&device_metrics[i], accounts);
     for (size_t i = 0; i < ARRAY_SIZE(usage_metrics); i++)
         print_usage_metric(&usage_metrics[i], status, accounts);
+    print_link_metrics(status->links, status->n_links);
 }
 
 static int run_metrics(struct verbsd *session, const struct arguments *arguments)

@@ -66,6 +66,21 @@ static void put_health_json(json_t *json, const Verbsd__Health *health)
     put_json(json, "down_tenants", down);
 }
 
+static json_t *links_json(Verbsd__Link *const *links, size_t count)
+{
+    json_t *json = json_object();
+
+    for (size_t i = 0; i < count; i++) {
+        json_t *counters = json_object();
+
+        for (size_t k = 0; k < links[i]->n_counters; k++)
+            put_json(counters, links[i]->counters[k]->name,
+                     count_json(links[i]->counters[k]->value));
+        put_json(json, links[i]->device, counters);
+    }
+    return json;
+}
+
 static void print_status_json(const Verbsd__Status *status, const struct listing *accounts)
 {
     json_t *json = json_object(), *array = json_array();
@@ -79,6 +94,7 @@ static void print_status_json(const Verbsd__Status *status, const struct listing
     put_json(json, "ceilings", usage_json(status->ceilings, status->n_ceilings));
     put_json(json, "accounts", array);
     put_health_json(json, status->health);
+    put_json(json, "links", links_json(status->links, status->n_links));
     print_json(json);
 }
 
@@ -125,6 +141,25 @@ static void print_health(const Verbsd__Health *health)
                health->down_tenant_count - health->n_down_tenants);
 }
 
+static void print_links(Verbsd__Link *const *links, size_t count)
+{
+    static const struct column columns[] = {
+        {"LINK", SCOLS_FL_TREE}, {"COUNT", SCOLS_FL_RIGHT}, {0}};
+    struct libscols_table *table = table_new(columns);
+
+    for (size_t i = 0; i < count; i++) {
+        struct libscols_line *parent = table_add(table, NULL, (const char *[2]){links[i]->device});
+
+        for (size_t k = 0; k < links[i]->n_counters; k++) {
+            const Verbsd__LinkCounter *counter = links[i]->counters[k];
+            struct word value = word_of("%" PRIu64, counter->value);
+
+            table_add(table, parent, (const char *[]){counter->name, value.text});
+        }
+    }
+    table_finish(table);
+}
+
 static void print_status(const Verbsd__Status *status, const struct listing *accounts)
 {
     static const struct column columns[] = {
@@ -152,6 +187,10 @@ static void print_status(const Verbsd__Status *status, const struct listing *acc
         add_usage(table, title.text, account->usage, account->n_usage, !sees_everyone);
     }
     table_finish(table);
+    if (status->n_links) {
+        putchar('\n');
+        print_links(status->links, status->n_links);
+    }
 }
 
 static int run_status(struct verbsd *session, const struct arguments *arguments)
@@ -162,7 +201,7 @@ static int run_status(struct verbsd *session, const struct arguments *arguments)
 
 const struct command status_command = {
     .name = "status",
-    .summary = "Show totals, and use against quota",
+    .summary = "Show totals, use against quota, and packet counters",
     .details = "Those who see every user get only the rows with some use or refusal.\n",
     .options = OPTION_JSON,
     .run_connected = run_status,
