@@ -22,7 +22,8 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 	Show clients and their objects, with keys, QP states and peers.
 
 *status* [*--json*]
-	Show totals, and use against each quota.
+	Show totals, use against each quota, and the packet counters of RoCE
+	devices.
 
 *selftest* [*--device* _name_]
 	Have two processes exchange and verify data, kill one that holds an object
@@ -43,10 +44,10 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 	each client left behind.
 
 *metrics*
-	Print objects, bytes, operations and refusals, by user and device, in
-	Prometheus text format.
+	Print objects, bytes, operations and refusals, by user and device, and
+	packet counters, in Prometheus text format.
 
-*run* [*--private*] [*--explain*] [*--zero-copy*] [*--*] _program_ [_argument_...]
+*run* [*--private* [*--roce* _address_ [*--capture* _file_]]] [*--explain*] [*--zero-copy*] [*--*] _program_ [_argument_...]
 	Run an unmodified verbs program, and its children, through the daemon.
 	They see the daemon's devices in _/sys/class/infiniband_, in
 	_/dev/infiniband_ and with *rdma*(8). Signals and the exit status are
@@ -66,6 +67,13 @@ their own. On a tenant's socket everyone sees that tenant, and nobody may kick.
 *--private*
 	Start a daemon with soft0 for just this program. It needs no privilege and
 	no set-up, and has no quotas.
+
+*--roce* _address_
+	With *--private*, offer roce0 instead of soft0. It speaks RoCEv2 to other
+	hosts from this IP address or interface; see *verbsd*(8).
+
+*--capture* _file_
+	With *--roce*, write the packets to a pcap file, as *verbsd*(8) describes.
 
 *--explain*
 	Print the cause of each failed completion and refused destroy, and what
@@ -95,6 +103,12 @@ program does.
 Run a verbs program on a machine that has no RDMA:
 
 	verbsctl run --private -- ibv_devinfo
+
+Run the two ends of a RoCE connection, each with a daemon of its own:
+
+	verbsctl run --private --roce 127.0.0.2 -- ibv_rc_pingpong -g 1 &
+
+	verbsctl run --private --roce 127.0.0.3 -- ibv_rc_pingpong -g 1 127.0.0.2
 
 See what one process holds:
 

@@ -6,7 +6,7 @@ verbsd - own RDMA verbs objects for other processes
 
 # SYNOPSIS
 
-*verbsd* [*--socket* _path_] [*--config* _file_] [*--soft*=_mode_] [*--check-config*]
+*verbsd* [_option_...]
 
 # DESCRIPTION
 
@@ -16,7 +16,9 @@ device node, no locked-memory limit and no vendor library. When a client goes
 away, all that it made is destroyed.
 
 It offers the host's RDMA devices, and *soft0*, a built-in device that carries
-traffic between the daemon's own clients and needs no hardware.
+traffic between the daemon's own clients and needs no hardware. If asked to, it
+also offers software devices that speak RoCEv2 to other hosts over UDP. RoCE has
+no authentication or encryption, so use them only on a network that you trust.
 
 The daemon stays in the foreground and runs as any user. Under systemd it takes
 its socket from _verbsd.socket_, reports readiness, feeds the watchdog and logs
@@ -40,8 +42,20 @@ or restarting the daemon ends every connection and destroys its objects.
 	up the others.
 
 *--soft*=*auto*|*on*|*off*|*only*
-	When to offer soft0: if the host has no usable RDMA device, always, never,
-	or instead of the host's devices. Overrides the configuration.
+	When to offer soft0: if there is no other usable device, always, never, or
+	instead of the host's devices. Overrides the configuration.
+
+*--no-host-devices*
+	Offer none of the host's RDMA devices.
+
+*--roce* _address_
+	Offer roce0, on UDP port 4791 of this IP address or interface. Overrides
+	*[roce roce0]* in the configuration.
+
+*--capture* _file_
+	Write what the RoCE devices send and receive to a pcap file, which is
+	replaced and gets mode 0600. It is complete when the daemon stops. Packets
+	that it does not take in time are left out, and a warning counts them.
 
 *--check-config*
 	Print the effective settings and exit. If the file is wrong, print its
@@ -54,9 +68,9 @@ or restarting the daemon ends every connection and destroys its objects.
 # SIGNALS
 
 *SIGHUP*
-	Read the configuration again. A bad file is logged and changes nothing; a
-	good one drops no client. *verbsctl reload* does the same, and reports the
-	result.
+	Read the configuration again. A bad file is logged and changes nothing, as
+	is one whose *[roce]* sections have changed; a good one drops no client.
+	*verbsctl reload* does the same, and reports the result.
 
 *SIGTERM*, *SIGINT*
 	Destroy every client's objects and exit with 0.

@@ -27,9 +27,9 @@ size under 4 KiB, or a section given twice. The file still loads.
 # [daemon]
 
 *soft* = *auto*|*on*|*off*|*only*
-	When to offer the built-in device, soft0: if the host has no RDMA device
-	that verbsd accepts (the default), always, never, or instead of the host's
-	devices.
+	When to offer the built-in device, soft0: if there is neither a *[roce]*
+	device nor one of the host's that verbsd accepts (the default), always,
+	never, or instead of the host's devices.
 
 *log_level* = *error*|*warning*|*notice*|*info*|*debug*
 	The default is *info*. *debug* logs every create and destroy.
@@ -70,6 +70,17 @@ iB, always as powers of 1024: *512M*, *1.5 GiB*.
 
 *reply_bytes*
 	Replies that wait to be read.
+
+# [roce NAME]
+
+A software device that speaks RoCEv2 on UDP port 4791; there may be 8. Adding,
+changing or removing one needs a restart, and fails a reload. Like a card, it is
+open to all who are admitted unless it has a *[device]* section, and they can
+send RoCE packets from its address to any host that the daemon can reach.
+
+*address* = _address_|_interface_
+	Required. An interface gives its first IPv4 address, or else an IPv6 one.
+	The daemon does not start if the host lacks it.
 
 # [device NAME]
 
