@@ -217,6 +217,8 @@ def test_a_queues_worth_of_requests_fits_in_one(end):
     ("CONFIG_MAX_BYTES", lambda size: "\n" * size),
     ("LINE_MAX_BYTES", lambda size: "[tenant a]\ndevices = " + ("dd," * size)[:size - 11] + "d"),
     ("TENANT_NAME_MAX", lambda size: f"[tenant {'t' * size}]\nqps = 1"),
+    ("ROCE_NAME_MAX", lambda size: f"[roce {'r' * size}]\naddress = lo"),
+    ("MAX_ROCE_DEVICES", lambda size: "".join(f"[roce {n}]\naddress=e{n}\n" for n in range(size))),
     ("CONFIG_MAX_SECTIONS", lambda size: "".join(f"[user {n}]\nqps = 1\n" for n in range(size))),
     ("CONFIG_MAX_ITEMS", lambda size: "[access]\n" + "".join(f"users={n}\n" for n in range(size))),
 ])

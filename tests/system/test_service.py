@@ -269,6 +269,16 @@ def test_rdma_cm_works_inside_the_sandbox(service):
     assert show("ActiveState") == "active"
 
 
+def test_a_roce_device_works_and_is_captured_inside_the_sandbox(service):
+    """In a network namespace of its own, since rxe0 has the port in this one."""
+    CONFIG.write_text(service.packaged_config + "[roce roce0]\naddress = lo\n")
+    service.restart("PrivateNetwork=yes\nLogsDirectory=verbsd\nExecStart=\n"
+                    "ExecStart=verbsd --no-host-devices --capture /var/log/verbsd/roce.pcap")
+    run(["verbsctl", "selftest", "--device", "roce0"], **as_user(service.member))
+    systemctl("stop", "verbsd.service")
+    assert Path("/var/log/verbsd/roce.pcap").stat().st_size > 6 * 65536
+
+
 def test_purging_leaves_no_runtime_folder(installed):
     """It comes last, since the others need the package."""
     systemctl("start", "verbsd.service")
