@@ -1,8 +1,10 @@
 #include "tests/bench/measures.h"
 #include "tests/bench/samples.h"
 
+#include <arpa/inet.h>
 #include <err.h>
-#include <netinet/in.h>
+#include <fcntl.h>
+#include <netinet/tcp.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -48,11 +50,25 @@ static _Noreturn void serve_echoes(int fd)
     _exit(0);
 }
 
-void measure_socket_echo(uint64_t client_cpu, uint64_t server_cpu)
+static void time_echoes(int fd, unsigned operations_per_echo)
 {
     char bytes[ECHO_SIZE] = "";
     struct samples samples;
     uint64_t since;
+
+    samples_begin(&samples, MAX_SAMPLES, SECONDS_PER_MEASURE);
+    since = monotonic_ns();
+    do {
+        if (write(fd, bytes, sizeof(bytes)) < 0 || read(fd, bytes, sizeof(bytes)) <= 0)
+            err(1, "echo");
+    } while (samples_add(&samples, &since, operations_per_echo));
+    close(fd);
+    wait(NULL);
+    samples_report(&samples);
+}
+
+void measure_socket_echo(uint64_t client_cpu, uint64_t server_cpu)
+{
     int ends[2];
 
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) < 0)
@@ -63,15 +79,7 @@ void measure_socket_echo(uint64_t client_cpu, uint64_t server_cpu)
         serve_echoes(ends[1]);
     }
     pin_to(client_cpu);
-    samples_begin(&samples, MAX_SAMPLES, SECONDS_PER_MEASURE);
-    since = monotonic_ns();
-    do {
-        if (write(ends[0], bytes, sizeof(bytes)) < 0 || read(ends[0], bytes, sizeof(bytes)) <= 0)
-            err(1, "echo");
-    } while (samples_add(&samples, &since, 1));
-    close(ends[0]);
-    wait(NULL);
-    samples_report(&samples);
+    time_echoes(ends[0], 1);
 }
 
 static void *map_shared(size_t size)
@@ -113,21 +121,46 @@ void measure_shared_echo(uint64_t client_cpu, uint64_t server_cpu)
     samples_report(&samples);
 }
 
-void measure_tcp_stream(uint64_t size, uint64_t unused)
+/* Leaves the process in the peer's namespace; a socket stays in the one where it was made. */
+static void connect_tcp(int *own, int *peer)
 {
-    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
-    int listener = socket(AF_INET, SOCK_STREAM, 0), sender = socket(AF_INET, SOCK_STREAM, 0);
-    char *memory = memset(map_shared(2 * size), 1, 2 * size);
-    struct samples samples;
-    uint64_t since;
+    struct sockaddr_in address = {AF_INET, 0, {inet_addr(options.peer_address)}};
+    int listener;
 
+    *own = socket(AF_INET, SOCK_STREAM, 0);
+    if (options.peer_namespace && setns(open(options.peer_namespace, O_RDONLY), CLONE_NEWNET) < 0)
+        err(1, "%s", options.peer_namespace);
+    listener = socket(AF_INET, SOCK_STREAM, 0);
     if (bind(listener, &address, sizeof(address)) < 0 || listen(listener, 1) < 0 ||
         getsockname(listener, &address, &(socklen_t){sizeof(address)}) < 0 ||
-        connect(sender, &address, sizeof(address)) < 0)
-        err(1, "TCP on loopback");
-    if (is_child()) {
-        int receiver = accept(listener, NULL, NULL);
+        connect(*own, &address, sizeof(address)) < 0 || (*peer = accept(listener, NULL, NULL)) < 0)
+        err(1, "TCP to %s", options.peer_address);
+}
 
+/* Half of a round trip, as perftest reports it. */
+void measure_tcp_pingpong(uint64_t unused, uint64_t unused_too)
+{
+    int ends[2];
+
+    connect_tcp(&ends[0], &ends[1]);
+    for (int i = 0; i < 2; i++)
+        setsockopt(ends[i], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    if (is_child()) {
+        close(ends[0]);
+        serve_echoes(ends[1]);
+    }
+    time_echoes(ends[0], 2);
+}
+
+void measure_tcp_stream(uint64_t size, uint64_t unused)
+{
+    char *memory = memset(map_shared(2 * size), 1, 2 * size);
+    struct samples samples;
+    int sender, receiver;
+    uint64_t since;
+
+    connect_tcp(&sender, &receiver);
+    if (is_child()) {
         close(sender);
         while (recv(receiver, memory + size, size, MSG_WAITALL) > 0)
             continue;

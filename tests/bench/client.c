@@ -1,5 +1,6 @@
 #include "tests/bench/client.h"
 
+#include "tests/bench/measures.h"
 #include "tests/bench/samples.h"
 
 #include <err.h>
@@ -15,7 +16,7 @@ int check(int result)
 void client_open(struct client *client)
 {
     check(verbsd_connect(NULL, &client->verbsd));
-    check(verbsd_open_device(client->verbsd, "soft0", &client->context));
+    check(verbsd_open_device(client->verbsd, options.device, &client->context));
 }
 
 void client_add_queues(struct client *client, uint32_t cqe)

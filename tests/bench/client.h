@@ -1,4 +1,4 @@
-/* A client of soft0, for the measures. Any failure ends the program. */
+/* A client of a software device, for the measures. Any failure ends the program. */
 #pragma once
 
 #include <verbsd.h>

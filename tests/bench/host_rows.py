@@ -4,7 +4,7 @@ import os
 import time
 from typing import Callable, Iterator
 
-from bench.programs import (daemon, figures_of, measure, paused, perftest_bandwidth,
+from bench.programs import (both, daemon, figures_of, measure, paused, perftest_bandwidth,
                             perftest_latency, private_bytes, program, status_sum, through)
 from bench.results import Figures, Result, in_turns, latency, rate
 from harness import Daemon
@@ -49,7 +49,8 @@ def writes() -> Iterator[Result]:
 def memory() -> Iterator[Result]:
     """Unmodified programs, by each way in which the daemon reaches their memory."""
     def stream(server: Daemon, *options: str) -> Figures:
-        return perftest_bandwidth(through(server, *options), "ib_write_bw", "-s", MIB, "-n", 3000)
+        return perftest_bandwidth(both(through(server, *options)), "ib_write_bw", "-s", MIB,
+                                  "-n", 3000)
 
     def registration(server: Daemon, *options: str) -> Figures:
         return figures_of([*through(server, *options), program("tests/bench/bench-loopback"),
@@ -72,9 +73,9 @@ def pingpong() -> Iterator[Result]:
         count = 10000 if len(cpus) > 1 else 1000  # there a message may take a whole time slice
         for tool in ("ib_send_lat", "ib_write_lat"):
             with daemon(on(*cpus)) as server:
-                echo, own = in_turns(
-                    lambda: measure(None, "socket-echo", *CPUS),
-                    lambda: perftest_latency([*on(*cpus), *through(server)], tool, "-n", count))
+                ends = both([*on(*cpus), *through(server)])
+                echo, own = in_turns(lambda: measure(None, "socket-echo", *CPUS),
+                                     lambda: perftest_latency(ends, tool, "-n", count))
             yield latency(f"{tool}, {where}, one way", own, "socket echo", echo, 1)
             yield Result(f"{tool}, {where}, 99th percentile", "us", own["p99"] / 1e3, 5,
                          baseline_name="socket echo", baseline=echo["median"] / 1e3)

@@ -6,10 +6,17 @@
 #define SECONDS_PER_MEASURE 0.5
 #define MAX_SAMPLES 2000000
 
+extern struct options {
+    const char *device;
+    /* Where the far end of a TCP connection is. The namespace is a file, or NULL for this one. */
+    const char *peer_namespace, *peer_address;
+} options;
+
 /* Baselines, which use no daemon. */
 void measure_socket_echo(uint64_t client_cpu, uint64_t server_cpu);
 void measure_shared_echo(uint64_t client_cpu, uint64_t server_cpu);
 void measure_tcp_stream(uint64_t size, uint64_t unused);
+void measure_tcp_pingpong(uint64_t unused, uint64_t unused_too);
 void measure_memcpy(uint64_t size, uint64_t unused);
 
 void measure_requests(uint64_t cpu, uint64_t unused);

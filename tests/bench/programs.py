@@ -4,6 +4,7 @@ import contextlib
 import re
 import socket
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
@@ -22,8 +23,8 @@ pds = 2000000
 """
 
 
-def daemon(wrapper: Sequence[str] = (), private: bool = True) -> Daemon:
-    return Daemon(CONFIG, variant="release", wrapper=wrapper,
+def daemon(wrapper: Sequence[str] = (), private: bool = True, roce: str | None = None) -> Daemon:
+    return Daemon(CONFIG, variant="release", wrapper=wrapper, roce=roce,
                   arguments=["--private"] if private else [])
 
 
@@ -84,35 +85,50 @@ def through(server: Daemon, *options: str) -> list[str]:
     return [program("client/cli/verbsctl"), "--socket", str(server.socket), "run", *options, "--"]
 
 
+@dataclass
+class Ends:
+    """What goes before a program's server and before its client, and the server's address."""
+
+    server: Sequence[str]
+    client: Sequence[str]
+    address: str = "127.0.0.1"
+
+
+def both(prefix: Sequence[str]) -> Ends:
+    return Ends(prefix, prefix)
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def is_listening(port: int) -> bool:
-    tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+def is_listening(pid: int, port: int) -> bool:
+    tables = "".join(path.read_text() for path in Path(f"/proc/{pid}/net").glob("tcp*"))
     return re.search(rf":{port:04X} \S+ 0A ", tables) is not None
 
 
-def run_both_ends(prefix: Sequence[str], tool: str, *options: object) -> str:
+def run_both_ends(ends: Ends, tool: str, *options: object) -> str:
     port = free_port()
-    command = [*prefix, tool, "-F", "-p", str(port), *map(str, options)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    command = [tool, "-F", "-p", str(port), *map(str, options)]
+    with subprocess.Popen([*ends.server, *command], stdout=subprocess.DEVNULL,
+                          stderr=subprocess.DEVNULL) as server:
         try:
-            wait_until(lambda: is_listening(port), f"{tool} to listen")
-            client = subprocess.run([*command, "127.0.0.1"], text=True, timeout=TIMEOUT,
-                                    stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            wait_until(lambda: is_listening(server.pid, port), f"{tool} to listen")
+            client = subprocess.run([*ends.client, *command, ends.address], text=True,
+                                    timeout=TIMEOUT, stdout=subprocess.PIPE,
+                                    stderr=subprocess.STDOUT)
             server.wait(TIMEOUT)
         finally:
             server.terminate()
     return client.stdout
 
 
-def perftest(prefix: Sequence[str], tool: str, *options: object) -> list[float]:
+def perftest(ends: Ends, tool: str, *options: object) -> list[float]:
     """The client's row of results. A run in which perftest cannot calibrate its clock has none."""
     for _ in range(CALIBRATION_TRIES):
-        output = run_both_ends(prefix, tool, *options)
+        output = run_both_ends(ends, tool, *options)
         if "Correlation coefficient" not in output:
             break
     rows = re.findall(r"^ *\d+\s+\d+\s+\d+\.\d.*$", output, re.MULTILINE)
@@ -120,15 +136,15 @@ def perftest(prefix: Sequence[str], tool: str, *options: object) -> list[float]:
     return [float(cell) for cell in rows[-1].split()]
 
 
-def perftest_latency(prefix: Sequence[str], tool: str, *options: object) -> Figures:
+def perftest_latency(ends: Ends, tool: str, *options: object) -> Figures:
     """One way."""
-    row = perftest(prefix, tool, *options)
+    row = perftest(ends, tool, *options)
     return {"median": row[4] * 1e3, "p99": row[7] * 1e3}
 
 
-def perftest_bandwidth(prefix: Sequence[str], tool: str, *options: object) -> Figures:
+def perftest_bandwidth(ends: Ends, tool: str, *options: object) -> Figures:
     """As the mean time per message, which is all that perftest tells."""
-    row = perftest(prefix, tool, *options)
+    row = perftest(ends, tool, *options)
     return {"median": row[0] / (row[3] * 2**20) * 1e9}
 
 

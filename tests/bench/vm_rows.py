@@ -2,8 +2,8 @@
 
 from typing import Iterator, Sequence
 
-from bench.programs import (daemon, figures_of, measure, perftest_bandwidth, perftest_latency,
-                            program, through)
+from bench.programs import (both, daemon, figures_of, measure, perftest_bandwidth,
+                            perftest_latency, program, through)
 from bench.results import Figures, Result, in_turns, latency, rate
 from harness import Daemon
 
@@ -13,13 +13,14 @@ GID_INDEX = 1
 
 def soft_against_rxe(server: Daemon) -> Iterator[Result]:
     rxe, soft = ("-d", "rxe0", "-x", GID_INDEX), ("-d", "soft0")
+    direct, dropin = both([]), both(through(server))
     copy, echo, rxe_rate, soft_rate, rxe_time, soft_time = in_turns(
         lambda: measure(None, "memcpy", SIZE),
         lambda: measure(None, "socket-echo", 0, 1),
-        lambda: perftest_bandwidth([], "ib_write_bw", *rxe, "-s", SIZE, "-n", 1000),
-        lambda: perftest_bandwidth(through(server), "ib_write_bw", *soft, "-s", SIZE, "-n", 5000),
-        lambda: perftest_latency([], "ib_send_lat", *rxe, "-n", 2000),
-        lambda: perftest_latency(through(server), "ib_send_lat", *soft, "-n", 2000))
+        lambda: perftest_bandwidth(direct, "ib_write_bw", *rxe, "-s", SIZE, "-n", 1000),
+        lambda: perftest_bandwidth(dropin, "ib_write_bw", *soft, "-s", SIZE, "-n", 5000),
+        lambda: perftest_latency(direct, "ib_send_lat", *rxe, "-n", 2000),
+        lambda: perftest_latency(dropin, "ib_send_lat", *soft, "-n", 2000))
     yield rate("VM: ib_write_bw on soft0, 64 KiB", soft_rate, "rxe", rxe_rate, 10, SIZE)
     yield latency("VM: ib_send_lat on soft0", soft_time, "rxe", rxe_time, 0.5)
     # What bounds the two above on an emulated processor.
