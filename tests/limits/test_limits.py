@@ -17,7 +17,7 @@ from harness.verbs import PAGE, Endpoint, Opcode, QpType, WcStatus, share_sparse
 
 # Half of this is the workers' stacks, which are never touched.
 MEMORY_CAP = ["prlimit", f"--data={512 << 20}", f"--stack={8 << 20}"]
-UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40, "s": 10**9}
 LARGEST = (1 << 32) - 1
 
 
