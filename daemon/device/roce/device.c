@@ -110,6 +110,10 @@ static void enter_state(struct soft_qp *base, enum ibv_qp_state state)
             (struct copy_slot){.copier = &roce_device_of(qp)->copier, .wake = on_copied};
         list_init(&qp->backlog);
     }
+    if (state == IBV_QPS_RESET) {
+        free(qp->receiver.atomics);
+        qp->receiver.atomics = NULL;
+    }
     if (state == IBV_QPS_RESET || state == IBV_QPS_ERR) {
         end_packet(qp);
         while (qp->backlog_bytes > 0 && !list_is_empty(&qp->backlog))

@@ -6,6 +6,13 @@
 /* A PSN up to this far behind the expected one is a duplicate's. */
 #define DUPLICATE_RANGE (1U << 23)
 
+/* The latest atomic operations, since a duplicate must not run again. */
+struct roce_atomics {
+    uint64_t count;
+    uint32_t psns[SOFT_MAX_RD_ATOMIC];
+    uint64_t results[SOFT_MAX_RD_ATOMIC];
+};
+
 static void answer(struct roce_qp *qp, struct roce_packet packet)
 {
     packet.transport = roce_transport_of(qp);
@@ -212,15 +219,15 @@ static enum soft_outcome answer_read(struct roce_qp *qp, const struct roce_packe
 
 static void answer_atomic(struct roce_qp *qp, uint32_t psn)
 {
-    const struct roce_receiver *receiver = &qp->receiver;
+    const struct roce_atomics *atomics = qp->receiver.atomics;
     struct roce_packet response = acknowledgement(psn, ROCE_ACK);
 
     response.operation = ROCE_ATOMIC_ACKNOWLEDGE;
-    for (uint32_t age = 1; age <= MIN(receiver->atomic_count, SOFT_MAX_RD_ATOMIC); age++) {
-        uint32_t index = (receiver->atomic_count - age) % SOFT_MAX_RD_ATOMIC;
+    for (uint32_t age = 1; atomics && age <= MIN(atomics->count, SOFT_MAX_RD_ATOMIC); age++) {
+        uint32_t index = (atomics->count - age) % SOFT_MAX_RD_ATOMIC;
 
-        if (receiver->atomic_psns[index] == psn) {
-            response.swap = receiver->atomic_results[index];
+        if (atomics->psns[index] == psn) {
+            response.swap = atomics->results[index];
             answer(qp, response);
             return;
         }
@@ -230,16 +237,15 @@ static void answer_atomic(struct roce_qp *qp, uint32_t psn)
 static enum soft_outcome run_atomic(struct roce_qp *qp, const struct roce_packet *packet,
                                     uint64_t *cost)
 {
-    struct roce_receiver *receiver = &qp->receiver;
-    enum soft_outcome outcome = respond(qp, packet, 0, NULL, cost);
-    uint32_t index = receiver->atomic_count % SOFT_MAX_RD_ATOMIC;
+    struct roce_atomics *atomics = qp->receiver.atomics ?: calloc(1, sizeof(*atomics));
+    enum soft_outcome outcome;
 
+    qp->receiver.atomics = atomics;
+    outcome = atomics ? respond(qp, packet, 0, NULL, cost) : SOFT_FAILED;
     if (outcome != SOFT_DONE)
         return outcome;
-    receiver->atomic_psns[index] = packet->psn;
-    receiver->atomic_results[index] = qp->inbound.fetched;
-    /* It stays at or above the size once it is there, and never wraps. */
-    receiver->atomic_count = MIN(receiver->atomic_count, SOFT_MAX_RD_ATOMIC + index) + 1;
+    atomics->psns[atomics->count % SOFT_MAX_RD_ATOMIC] = packet->psn;
+    atomics->results[atomics->count++ % SOFT_MAX_RD_ATOMIC] = qp->inbound.fetched;
     note_taken(qp, 1, true);
     answer_atomic(qp, packet->psn);
     return SOFT_DONE;

@@ -74,9 +74,7 @@ struct roce_receiver {
     uint32_t offset, rkey, dma_length;
     uint64_t address;
     uint32_t read_packets; /* sent so far, of the answer to the read at the head of the backlog */
-    /* The latest atomic operations, since a duplicate must not run again. */
-    uint32_t atomic_count, atomic_psns[SOFT_MAX_RD_ATOMIC];
-    uint64_t atomic_results[SOFT_MAX_RD_ATOMIC];
+    struct roce_atomics *atomics; /* NULL until the first; see receiver.c */
 };
 
 struct roce_qp {
