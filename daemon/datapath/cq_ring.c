@@ -3,6 +3,50 @@
 #include "daemon/datapath/ring_memory.h"
 
 #define STRIDE sizeof(struct ring_completion)
+#define BATCH_SIZE 32
+
+/*
+ * A client spins on the lines that these stores go to. One at a time, each would wait for its line
+ * and hold up the device's work behind it. So a round gathers them, and makes them together.
+ */
+static struct {
+    bool is_open;
+    unsigned queue_count, completion_count;
+    struct work_queue *queues[BATCH_SIZE];
+    struct {
+        const struct ring *ring;
+        uint32_t index;
+        struct ring_completion completion;
+    } completions[BATCH_SIZE];
+} batch;
+
+/* Release: a client that sees a completion has seen the room that its request left. */
+static void write_batch(void)
+{
+    for (unsigned i = 0; i < batch.queue_count; i++)
+        atomic_store_explicit(&batch.queues[i]->memory.ring.header->retired,
+                              batch.queues[i]->retired, memory_order_release);
+    for (unsigned i = 0; i < batch.completion_count; i++)
+        ring_put_completion(batch.completions[i].ring, batch.completions[i].index,
+                            &batch.completions[i].completion);
+    batch.queue_count = batch.completion_count = 0;
+}
+
+void cq_rings_gather(bool gathers)
+{
+    write_batch();
+    batch.is_open = gathers;
+}
+
+void cq_ring_show_retired(struct work_queue *queue)
+{
+    if (!queue->memory.ring.header ||
+        (batch.queue_count && batch.queues[batch.queue_count - 1] == queue))
+        return;
+    batch.queues[batch.queue_count++] = queue;
+    if (!batch.is_open || batch.queue_count == BATCH_SIZE)
+        write_batch();
+}
 
 static uint32_t read_head(const struct cq *cq)
 {
@@ -98,6 +142,7 @@ void cq_ring_overrun(struct cq *cq)
     if (cq->overrun)
         return;
     cq->overrun = true;
+    write_batch();
     ring_memory_set_flag(&cq->memory, RING_OVERRUN);
     error_format(&reason, "the CQ overran: more than its %u completions were left unpolled",
                  cq->size);
@@ -113,7 +158,11 @@ bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool s
     }
     if (cq->overrun)
         return false;
-    ring_put_completion(&cq->memory.ring, cq->tail++, completion);
+    batch.completions[batch.completion_count].ring = &cq->memory.ring;
+    batch.completions[batch.completion_count].index = cq->tail++;
+    batch.completions[batch.completion_count].completion = *completion;
+    if (++batch.completion_count == BATCH_SIZE || !batch.is_open)
+        write_batch();
     cq->news |= RING_ARMED_ANY;
     if (solicited || completion->status != IBV_WC_SUCCESS)
         cq_ring_note_solicited(cq);
@@ -143,6 +192,7 @@ void cq_ring_announce(struct cq *cq)
     uint32_t news = cq->news, armed;
 
     cq->news = 0;
+    write_batch();
     if (!channel || !(news | cq->unannounced))
         return;
     if (news) {

@@ -12,6 +12,11 @@ int cq_ring_find_new(struct cq *cq, const struct ring_place *place, uint32_t siz
                      struct ring_memory *memory, struct error *error);
 void cq_ring_move(struct cq *cq, struct ring_memory *memory, uint32_t size);
 
+/* Brackets a round, in which no queue is closed or moved. Stores to the rings may wait for its end.
+ */
+void cq_rings_gather(bool gathers);
+/* Tells the client how many of the queue's requests have retired, before any later completion. */
+void cq_ring_show_retired(struct work_queue *queue);
 /* False if the CQ has overrun. cq_ring_announce() must follow, once for a batch. */
 bool cq_ring_put(struct cq *cq, const struct ring_completion *completion, bool solicited);
 /* Counts the last completion as solicited. */

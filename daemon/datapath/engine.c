@@ -29,7 +29,9 @@ static bool run_round(void)
     bool worked;
 
     timers_expire(round_ns);
+    cq_rings_gather(true);
     worked = scheduler_run_round();
+    cq_rings_gather(false);
     while (!list_is_empty(&cqs_to_announce))
         cq_ring_announce(container_of(list_shift(&cqs_to_announce), struct cq, polled.link));
     device_events_send_held();

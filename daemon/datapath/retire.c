@@ -5,14 +5,6 @@
 #include "daemon/datapath/failure.h"
 #include "proto/work.h"
 
-/* The release of the completion's stamp orders this before it. */
-static void show_retired(struct work_queue *queue)
-{
-    if (queue->memory.ring.header)
-        atomic_store_explicit(&queue->memory.ring.header->retired, queue->retired,
-                              memory_order_release);
-}
-
 /* Counts the requests that have retired with no completion in any ring to stand for them. */
 static void count_untagged(struct work_queue *queue)
 {
@@ -68,7 +60,7 @@ static void retire_sends(struct work_queue *queue, uint32_t last, bool succeeded
     while (queue->retired != queue->consumed &&
            queue->send_slots[queue->retired & queue->slot_mask].reported)
         queue->retired++;
-    show_retired(queue);
+    cq_ring_show_retired(queue);
 }
 
 static void retire_receive(struct work_queue *queue, uint32_t slot)
@@ -77,7 +69,7 @@ static void retire_receive(struct work_queue *queue, uint32_t slot)
     queue->recv_slots[slot].next_free = queue->first_free;
     queue->first_free = slot + 1;
     queue->retired++;
-    show_retired(queue);
+    cq_ring_show_retired(queue);
 }
 
 static bool deliver(struct work_queue *queue, struct cq *cq, struct ring_completion *completion,
@@ -223,6 +215,6 @@ void retire_all(struct work_queue *queue)
     queue->first_free = queue->slots_touched = 0;
     queue->retired = queue->consumed;
     queue->epoch = ++last_epoch % COOKIE_EPOCH_MASK + 1;
-    show_retired(queue);
+    cq_ring_show_retired(queue);
     count_untagged(queue);
 }
