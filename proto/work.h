@@ -17,8 +17,8 @@ enum work_trait {
     WORK_IMMEDIATE = 1 << 4,   /* `immediate` is data for that completion */
     WORK_INVALIDATES = 1 << 5, /* `immediate` is an rkey */
     WORK_READS = 1 << 6,       /* the answer lands in its SGEs */
-    WORK_ATOMIC = 1 << 7,
-    WORK_LOCAL = 1 << 8, /* nothing is sent, and it has no SGEs */
+    WORK_ATOMIC = 1 << 7,      /* fetch-and-add or compare-and-swap: it returns the old 8 bytes */
+    WORK_LOCAL = 1 << 8,       /* nothing is sent, and it has no SGEs */
 };
 
 #define WORK_CONNECTED (WORK_ON_RC | WORK_ON_UC)
@@ -36,7 +36,10 @@ struct work_opcode {
 #define WORK_ROW(opcode, completion, right, traits)                                                \
     [IBV_WR_##opcode] = {#opcode, IBV_WC_##completion, right, traits, IBV_QP_EX_WITH_##opcode}
 
-/* Every opcode that verbsd knows. One without traits is not offered. */
+/*
+ * Every opcode that verbsd knows. One without traits is not offered. A row also makes the drop-in's
+ * ibv_create_qp_ex() accept it, so it needs its ibv_wr_*() in client/compat/ibverbs/post.c.
+ */
 static const struct work_opcode work_opcodes[] = {
     WORK_ROW(SEND, SEND, 0, WORK_ANYWHERE | WORK_RECEIVED),
     WORK_ROW(SEND_WITH_IMM, SEND, 0, WORK_ANYWHERE | WORK_RECEIVED | WORK_IMMEDIATE),

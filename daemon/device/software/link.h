@@ -142,7 +142,10 @@ struct soft_segment {
 
 struct soft_link {
     size_t qp_size; /* of a struct that begins with the struct soft_qp */
-    /* Takes `next_send` a step further. SOFT_DONE is only for a QP with none in flight. */
+    /*
+     * Takes `next_send` a step further. SOFT_DONE is only for a QP with none in flight, and never
+     * for a request without `has_memory`, whose result already holds its fault.
+     */
     enum soft_outcome (*transmit)(struct soft_request *request);
     /* Optional. A step of the link's own work, such as answering. True if it can take another. */
     bool (*step)(struct soft_qp *qp, uint64_t *cost);
@@ -150,7 +153,7 @@ struct soft_link {
     void (*enter_state)(struct soft_qp *qp, enum ibv_qp_state state);
     /* Optional. A receive was posted to a QP that had been found without one. */
     void (*receive_posted)(struct soft_qp *qp);
-    void (*release)(struct soft_device *device);
+    void (*release)(struct soft_device *device); /* frees it */
 };
 
 SOFT_OPERATION(create_qp);
@@ -196,7 +199,10 @@ static inline uint64_t soft_rnr_delay_ns(unsigned code)
     return 10 * NS_PER_US * (2 + code % 2) << (code / 2 - 1);
 }
 
-/* For a zeroed device. The link then completes `port` and `gids`, and sets `base.cm`. */
+/*
+ * For a zeroed device. The link then sets the LID and link layer in `port`, and both `gids`.
+ * `base.cm` may stay NULL.
+ */
 void soft_device_init(struct soft_device *device, const struct soft_link *link, const char *name,
                       __be64 guid);
 
