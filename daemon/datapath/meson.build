@@ -1,8 +1,19 @@
-datapath_lib = static_library('datapath',
-                              files('completion.c', 'cq_ring.c', 'device_events.c', 'engine.c',
-                                    'failure.c', 'client_queues.c', 'post.c', 'queues.c',
-                                    'retire.c', 'ring_memory.c', 'wait_policy.c', 'work_queue.c', ),
-                              dependencies
-                              : core, ) datapath = declare_dependency(link_with
-                                                                      : datapath_lib, dependencies
-                                                                      : core)
+datapath_lib = static_library(
+  'datapath',
+  files(
+    'completion.c',
+    'cq_ring.c',
+    'device_events.c',
+    'engine.c',
+    'failure.c',
+    'client_queues.c',
+    'post.c',
+    'queues.c',
+    'retire.c',
+    'ring_memory.c',
+    'wait_policy.c',
+    'work_queue.c',
+  ),
+  dependencies: core,
+)
+datapath = declare_dependency(link_with: datapath_lib, dependencies: core)
