@@ -380,6 +380,8 @@ struct copy_result copy_run(struct copy_slot *slot, const struct copy_task *requ
         copy_abandon(slot);
     if (!queue_of(&request->from) && !queue_of(&request->to))
         return run_on_loop(request);
+    if (!slot->copier)
+        return result;
     if (!slot->copy && !start(slot, request))
         return (struct copy_result){.status = COPY_NO_MEMORY};
 

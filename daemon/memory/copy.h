@@ -70,7 +70,7 @@ struct copy_result {
 /* Holds at most one unfinished copy. Empty while `copy` is NULL. */
 struct copy_slot {
     struct copy *copy;
-    struct copier *copier;
+    struct copier *copier; /* without one, a copy that would wait is pending but never starts */
     void (*wake)(struct copy_slot *slot); /* a stage has ended */
 };
 

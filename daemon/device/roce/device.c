@@ -40,7 +40,8 @@ static enum soft_outcome take_packet(struct roce_qp *qp, struct roce_packet *pac
     enum soft_outcome outcome =
         (roce_is_response(packet) ? roce_take_response : roce_take_request)(qp, packet, cost);
 
-    qp->copies_wait |= outcome == SOFT_WAITING;
+    if (outcome == SOFT_WAITING)
+        qp->inbound.slot.copier = &roce_device_of(qp)->copier;
     if ((outcome == SOFT_WAITING || outcome == SOFT_PARTLY_DONE) && soft_qp_can_receive(&qp->base))
         return outcome;
     end_packet(qp);
@@ -106,8 +107,7 @@ static void enter_state(struct soft_qp *base, enum ibv_qp_state state)
     roce_send_owed_ack(qp);
     if (state == IBV_QPS_RTR) {
         qp->receiver = (struct roce_receiver){.expected_psn = base->attr.rq_psn};
-        qp->inbound.slot =
-            (struct copy_slot){.copier = &roce_device_of(qp)->copier, .wake = on_copied};
+        qp->inbound.slot = (struct copy_slot){.wake = on_copied};
         list_init(&qp->backlog);
     }
     if (state == IBV_QPS_RESET) {
@@ -192,7 +192,8 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
         return;
     }
     qp = roce_qp_of(base);
-    if (qp->backlog_bytes == 0 && !qp->copies_wait && take_packet(qp, packet, &cost) == SOFT_DONE)
+    if (qp->backlog_bytes == 0 && !qp->inbound.slot.copier &&
+        take_packet(qp, packet, &cost) == SOFT_DONE)
         return;
     if (add_to_backlog(qp, packet))
         return;

@@ -78,6 +78,8 @@ static const char *find_violation(const struct roce_qp *qp, const struct roce_pa
     if (packet->is_first ? receiver->offset > 0
                          : receiver->offset == 0 || is_write != receiver->is_write)
         return "its opcode does not follow that of the packet before";
+    if (!packet->is_first && packet->srq_num != receiver->srq_num)
+        return "it names another SRQ than the packet before";
     if (packet->is_last && packet->count == 1 ? packet->unit > roce_path_mtu(qp)
                                               : packet->unit != roce_path_mtu(qp))
         return "its size shows that the two path_mtu differ";
@@ -174,6 +176,7 @@ static enum soft_outcome take_payload(struct roce_qp *qp, const struct roce_pack
         receiver->is_write = work_opcode(packet->operation).right;
         receiver->address = packet->address;
         receiver->rkey = packet->rkey;
+        receiver->srq_num = packet->srq_num;
         receiver->dma_length = packet->dma_length;
     }
     receiver->offset = packet->is_last ? 0 : receiver->offset + packet->length;

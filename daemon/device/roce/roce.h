@@ -71,7 +71,7 @@ struct roce_receiver {
     bool owes_ack, has_sent_nak;
     /* The message that has begun, if `offset` is not 0. */
     bool is_write;
-    uint32_t offset, rkey, dma_length;
+    uint32_t offset, rkey, dma_length, srq_num;
     uint64_t address;
     uint32_t read_packets; /* sent so far, of the answer to the read at the head of the backlog */
     struct roce_atomics *atomics; /* NULL until the first; see receiver.c */
@@ -85,7 +85,10 @@ struct roce_qp {
     /* Packets that wait for a copy by address, or behind the answer to a long read. */
     struct list backlog;
     uint32_t backlog_bytes;
-    bool copies_wait; /* one has, so all go through the backlog, where their bytes stay put */
+    /*
+     * Its slot gets a copier once a copy has had to wait. From then on all packets go through the
+     * backlog, where their bytes stay put.
+     */
     struct soft_transfer inbound;
 
     /* See flow.h. */

@@ -366,6 +366,7 @@ static bool answers_oldest(const struct roce_qp *qp, const struct roce_packet *p
     if (packet->operation == ROCE_ATOMIC_ACKNOWLEDGE)
         return work_is(wr->opcode, WORK_ATOMIC);
     return wr->opcode == IBV_WR_RDMA_READ && packet->count <= packets_left(qp) &&
+           packet->count <= roce_psn_distance(packet->psn, qp->sender.unsent_psn) &&
            packet->length ==
                MIN(soft_length_of(wr) - offset, (uint64_t)packet->count * roce_path_mtu(qp));
 }
@@ -431,8 +432,7 @@ enum soft_outcome roce_take_response(struct roce_qp *qp, struct roce_packet *pac
     }
     if (packet->operation == ROCE_ACKNOWLEDGE)
         take_acknowledgement(qp, packet);
-    else if (packet->count <= roce_psn_distance(packet->psn, sender->unsent_psn) &&
-             acknowledge_before(qp, packet->psn))
+    else if (acknowledge_before(qp, packet->psn))
         return take_data(qp, packet, cost);
     return SOFT_DONE;
 }
