@@ -1,4 +1,5 @@
 executable('test-config', 'test-config.c', dependencies: [config, cmocka])
 subdir('soft')
+subdir('roce')
 subdir('ibverbs')
 subdir('remap')

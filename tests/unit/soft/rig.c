@@ -84,10 +84,15 @@ int rig_setup(void **state)
     return 0;
 }
 
-int rig_teardown(void **state)
+void close_ends(void)
 {
     for (unsigned i = 0; i < end_count; i++)
         close_end(&ends[i]);
+}
+
+int rig_teardown(void **state)
+{
+    close_ends();
     ops->release(device);
     assert_false(scheduler_run_round());
     assert_true(scheduler_is_empty());

@@ -75,6 +75,7 @@ void assert_says(const char *text, const char *words);
 /* An end with no QP yet. */
 struct end *open_end(struct share *owner);
 void close_end(struct end *end);
+void close_ends(void);
 /* Uses the end's SRQ and XRC domain, if it has them. */
 void add_qp(struct end *end, enum ibv_qp_type type);
 void add_srq(struct end *end);
