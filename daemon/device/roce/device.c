@@ -14,6 +14,13 @@
 #define MAX_QP_BACKLOG_BYTES (1 << 20)
 #define MAX_DEVICE_BACKLOG_BYTES (64 << 20)
 
+/*
+ * A datagram's completion must tell the kind of its IP header, and ibv_wc has no field for that.
+ * mlx5 cards put these in `sl`. Without them UCX looks for the wrong header, and drops the message.
+ */
+#define SL_IPV6 0x9
+#define SL_IPV4 0xa
+
 struct waiting_packet {
     struct list link;
     size_t size;
@@ -140,6 +147,7 @@ static void take_datagram(struct roce_device *device, struct soft_qp *qp,
     struct soft_result result;
     struct soft_segment segment = {.header = &header,
                                    .source_qp = packet->source_qp,
+                                   .sl = roce_is_ipv4(&envelope->source) ? SL_IPV4 : SL_IPV6,
                                    .grh = &network.grh,
                                    .length = packet->length,
                                    .is_last = true,
