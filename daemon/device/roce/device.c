@@ -14,6 +14,13 @@
 #define MAX_QP_BACKLOG_BYTES (1 << 20)
 #define MAX_DEVICE_BACKLOG_BYTES (64 << 20)
 
+/*
+ * A datagram's completion must tell the kind of its IP header, and ibv_wc has no field for that.
+ * mlx5 cards put these in `sl`. Without them UCX looks for the wrong header, and drops the message.
+ */
+#define SL_IPV6 0x9
+#define SL_IPV4 0xa
+
 struct waiting_packet {
     struct list link;
     size_t size;
@@ -40,7 +47,8 @@ static enum soft_outcome take_packet(struct roce_qp *qp, struct roce_packet *pac
     enum soft_outcome outcome =
         (roce_is_response(packet) ? roce_take_response : roce_take_request)(qp, packet, cost);
 
-    qp->copies_wait |= outcome == SOFT_WAITING;
+    if (outcome == SOFT_WAITING)
+        qp->inbound.slot.copier = &roce_device_of(qp)->copier;
     if ((outcome == SOFT_WAITING || outcome == SOFT_PARTLY_DONE) && soft_qp_can_receive(&qp->base))
         return outcome;
     end_packet(qp);
@@ -106,8 +114,7 @@ static void enter_state(struct soft_qp *base, enum ibv_qp_state state)
     roce_send_owed_ack(qp);
     if (state == IBV_QPS_RTR) {
         qp->receiver = (struct roce_receiver){.expected_psn = base->attr.rq_psn};
-        qp->inbound.slot =
-            (struct copy_slot){.copier = &roce_device_of(qp)->copier, .wake = on_copied};
+        qp->inbound.slot = (struct copy_slot){.wake = on_copied};
         list_init(&qp->backlog);
     }
     if (state == IBV_QPS_RESET) {
@@ -140,6 +147,7 @@ static void take_datagram(struct roce_device *device, struct soft_qp *qp,
     struct soft_result result;
     struct soft_segment segment = {.header = &header,
                                    .source_qp = packet->source_qp,
+                                   .sl = roce_is_ipv4(&envelope->source) ? SL_IPV4 : SL_IPV6,
                                    .grh = &network.grh,
                                    .length = packet->length,
                                    .is_last = true,
@@ -192,7 +200,8 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
         return;
     }
     qp = roce_qp_of(base);
-    if (qp->backlog_bytes == 0 && !qp->copies_wait && take_packet(qp, packet, &cost) == SOFT_DONE)
+    if (qp->backlog_bytes == 0 && !qp->inbound.slot.copier &&
+        take_packet(qp, packet, &cost) == SOFT_DONE)
         return;
     if (add_to_backlog(qp, packet))
         return;
