@@ -54,6 +54,18 @@ static bool is_own(const struct roce_device *device, const union cm_address *add
     return cm_address_is_loopback(address);
 }
 
+/*
+ * As in Linux, binding to loopback gives an id no device yet. If it did, libfabric would take that
+ * address for the device's, and tell it to its peers.
+ */
+static void roce_get_route(const struct cm_socket *base, struct cm_route *route)
+{
+    soft_cm_get_route(base, route);
+    if (route->destination.any.sa_family == AF_UNSPEC &&
+        !is_gid(&route->source, &device_of(base->device)->address))
+        *route = (struct cm_route){.source = route->source};
+}
+
 static int roce_open(const struct cm_socket *model, const void *realm, struct cm_socket **result,
                      struct error *error)
 {
@@ -327,7 +339,7 @@ bool roce_cm_start(struct roce_device *device)
         .get_address = get_address,
         .open = roce_open,
         .close = roce_close,
-        .get_route = soft_cm_get_route,
+        .get_route = roce_get_route,
         .set_option = soft_cm_set_option,
         .bind = roce_bind,
         .listen = soft_cm_listen,
