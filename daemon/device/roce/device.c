@@ -13,6 +13,8 @@
 
 #define MAX_QP_BACKLOG_BYTES (1 << 20)
 #define MAX_DEVICE_BACKLOG_BYTES (64 << 20)
+/* A short request can ask for a long answer. Past this, packets wait for their QPs' turns. */
+#define MAX_POLL_COST (4 * SCHEDULER_TURN_COST)
 
 /*
  * A datagram's completion must tell the kind of its IP header, and ibv_wc has no field for that.
@@ -185,7 +187,6 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
     struct soft_qp *base = soft_find_qp(&device->soft, packet->qp_num);
     const char *mismatch;
     struct roce_qp *qp;
-    uint64_t cost = 0;
 
     if (packet->transport == ROCE_UD) {
         if (packet->qp_num == ROCE_GSI_QP_NUM && packet->qkey == ROCE_GSI_QKEY)
@@ -200,8 +201,8 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
         return;
     }
     qp = roce_qp_of(base);
-    if (qp->backlog_bytes == 0 && !qp->inbound.slot.copier &&
-        take_packet(qp, packet, &cost) == SOFT_DONE)
+    if (qp->backlog_bytes == 0 && !qp->inbound.slot.copier && device->poll_cost < MAX_POLL_COST &&
+        take_packet(qp, packet, &device->poll_cost) == SOFT_DONE)
         return;
     if (add_to_backlog(qp, packet))
         return;
@@ -215,6 +216,7 @@ static bool poll_socket(struct polled *polled)
     struct roce_device *device = container_of(polled, struct roce_device, polled);
     bool worked = roce_socket_receive(device, deliver);
 
+    device->poll_cost = 0;
     if (has_lingered(&device->worked_ns, worked))
         list_remove(&polled->link);
     return worked;

@@ -27,6 +27,7 @@ struct roce_device {
     struct share share; /* the socket is polled in turns of its own */
     struct polled polled;
     uint64_t worked_ns;
+    uint64_t poll_cost; /* of the packets taken in this poll */
     uint64_t counters[LINK_COUNTER_COUNT];
     struct log_limit log_limit;
     size_t backlog_bytes;

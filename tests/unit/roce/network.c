@@ -270,6 +270,13 @@ void reach_by_address(struct end *end)
     assert_ok(ops->reg_mr(end->pd, &region, &end->mr, &error));
 }
 
+void inject(unsigned from, unsigned to, const uint8_t *bytes, size_t size, size_t segment_size)
+{
+    launch(from, to, bytes, size, segment_size, 0);
+    now_ns += LATENCY_NS;
+    sockets[to].callback(sockets[to].data, UV_READABLE);
+}
+
 /* Returns when more will be due. */
 static uint64_t run_due(void)
 {

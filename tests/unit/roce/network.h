@@ -38,6 +38,9 @@ struct end *new_end_at(unsigned host, unsigned to, struct share *owner, enum ibv
 /* Gives the end a region that only workers reach, as on a shared daemon. */
 void reach_by_address(struct end *end);
 
+/* Has one datagram of several packets arrive now. */
+void inject(unsigned from, unsigned to, const uint8_t *bytes, size_t size, size_t segment_size);
+
 /* Runs all that is due, and then sets the clock to the next event. False if there is none. */
 bool advance(void);
 void run_until_idle(void);

@@ -221,6 +221,32 @@ static void either_end_may_have_the_smaller_mtu_and_is_told(void **state)
     }
 }
 
+static void a_flood_of_reads_is_answered_in_turns(void **state)
+{
+    struct pair pair = connected_pair(ALICE, 1);
+    struct roce_envelope envelope = {hosts[0].gid, hosts[1].gid, ROCE_UDP_PORT};
+    struct roce_packet read = {.operation = IBV_WR_RDMA_READ,
+                               .is_first = true,
+                               .is_last = true,
+                               .pkey = 0xffff,
+                               .qp_num = pair.b->qp->qp_num,
+                               .rkey = pair.b->mr->rkey,
+                               .address = pair.b->iova,
+                               .dma_length = BURST_BYTES};
+    uint8_t requests[64][32];
+
+    for (unsigned i = 0; i < ARRAY_SIZE(requests); i++, read.psn += BURST_BYTES / 4096) {
+        size_t size = roce_put_headers(&read, requests[i]);
+
+        roce_put_trailer(&envelope, requests[i], size, requests[i], 0, requests[i] + size);
+    }
+    inject(0, 1, (uint8_t *)requests, sizeof(requests), sizeof(requests[0]));
+    step();
+    assert_in_range(counter(1, LINK_SENT_PACKETS), 1, read.psn / 3);
+    run_until_idle();
+    assert_int_equal(counter(1, LINK_SENT_PACKETS), read.psn);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -233,6 +259,7 @@ int main(void)
         NETWORK_TEST(sqd_drains_through_loss_and_holds_back_the_rest),
         NETWORK_TEST(a_qp_can_be_stopped_at_any_moment),
         NETWORK_TEST(a_cq_that_overruns_fails_its_qp_between_answers),
+        NETWORK_TEST(a_flood_of_reads_is_answered_in_turns),
         NETWORK_TEST(the_first_write_by_address_lands_once),
         NETWORK_TEST(either_end_may_have_the_smaller_mtu_and_is_told),
     };
