@@ -14,6 +14,8 @@ from harness import build_path, run, wait_until
 from harness.process import DEADLINE
 
 GID_INDEX = "1"  # the IPv4 address of rxe0; soft0 has a GID there too
+# The default fence of newer releases needs a key that only mlx5 cards have.
+UCX_SETTINGS = {"UCX_FENCE_MODE": "weak", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 
 
 def verbsctl_run(*options):
@@ -71,6 +73,13 @@ class OrdinaryUser:
     def run(self, command, env=None, **options):
         """As harness.run(), but `env` is added to a bare environment."""
         return run([*self.prefix, *command], env=self.env | (env or {}), cwd=self.folder, **options)
+
+    def start(self, host, command, env=None):
+        """As background(), in a namespace of harness.network."""
+        # Without root, the namespace's owner is root inside it until it is mapped back.
+        leave = ["unshare", f"--map-user={os.geteuid()}", f"--map-group={os.getegid()}"]
+        words = [*host.prefix, *(leave if os.geteuid() != 0 else []), *self.prefix, *command]
+        return background(words, env=self.env | (env or {}), cwd=self.folder)
 
     def run_private(self, command, *run_options, **options):
         """Under `verbsctl run --private`."""

@@ -4,11 +4,9 @@ import json
 import re
 
 import pytest
-from compat_tools import OrdinaryUser
+from compat_tools import UCX_SETTINGS, OrdinaryUser
 
 VERBS_ONLY = {"UCX_TLS": "rc_verbs,ud_verbs"}
-# The default fence of newer releases needs a key that only mlx5 cards have.
-UCX_SETTINGS = {"UCX_FENCE_MODE": "weak", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 ITERATIONS = 100
 
 # The client waits for the server's port, which accepts only once.
