@@ -1,13 +1,13 @@
 /* The link's operations, and the way from the socket to a QP. */
 #include "daemon/base/poller.h"
 #include "daemon/device/roce/cm.h"
+#include "daemon/device/roce/datagram.h"
 #include "daemon/device/roce/flow.h"
 #include "daemon/device/roce/interface.h"
 #include "daemon/device/roce/receiver.h"
 #include "daemon/device/roce/sender.h"
 #include "daemon/device/roce/socket.h"
 
-#include <netinet/ip.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,13 +15,6 @@
 #define MAX_DEVICE_BACKLOG_BYTES (64 << 20)
 /* A short request can ask for a long answer. Past this, packets wait for their QPs' turns. */
 #define MAX_POLL_COST (4 * SCHEDULER_TURN_COST)
-
-/*
- * A datagram's completion must tell the kind of its IP header, and ibv_wc has no field for that.
- * mlx5 cards put these in `sl`. Without them UCX looks for the wrong header, and drops the message.
- */
-#define SL_IPV6 0x9
-#define SL_IPV4 0xa
 
 struct waiting_packet {
     struct list link;
@@ -132,41 +125,6 @@ static void enter_state(struct soft_qp *base, enum ibv_qp_state state)
         roce_sender_restart(qp, base->attr.sq_psn);
 }
 
-static void take_datagram(struct roce_device *device, struct soft_qp *qp,
-                          const struct roce_envelope *envelope, const struct roce_packet *packet)
-{
-    struct device_send_wr header = {.opcode = packet->operation,
-                                    .flags = packet->solicited ? IBV_SEND_SOLICITED : 0,
-                                    .immediate = packet->immediate};
-    uint8_t headers[ROCE_MAX_HEADER_BYTES];
-    size_t size = roce_put_headers(packet, headers) + align_up(packet->length, 4) + ROCE_ICRC_BYTES;
-    /* The place of the GRH holds the IP header, at its end. */
-    struct {
-        struct ibv_grh grh;
-        uint8_t udp[8];
-    } network = {0};
-    struct soft_spans data;
-    struct soft_result result;
-    struct soft_segment segment = {.header = &header,
-                                   .source_qp = packet->source_qp,
-                                   .sl = roce_is_ipv4(&envelope->source) ? SL_IPV4 : SL_IPV6,
-                                   .grh = &network.grh,
-                                   .length = packet->length,
-                                   .is_last = true,
-                                   .data = &data,
-                                   .result = &result};
-
-    result.cost = 0;
-    roce_put_envelope(envelope, size,
-                      (uint8_t *)&network + (roce_is_ipv4(&envelope->source)
-                                                 ? sizeof(network.grh) - sizeof(struct iphdr)
-                                                 : 0));
-    soft_spans_set(&data, packet->payload, packet->length);
-    if (!soft_receive_datagram(qp, &segment, packet->qkey))
-        roce_drop(device, LINK_DROPS, &envelope->source,
-                  "no UD QP with that number and Q_Key has a receive for it");
-}
-
 /* A connected QP hears only its peer's address. */
 static const char *find_mismatch(const struct soft_qp *qp, const struct roce_envelope *envelope,
                                  const struct roce_packet *packet)
@@ -192,7 +150,7 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
         if (packet->qp_num == ROCE_GSI_QP_NUM && packet->qkey == ROCE_GSI_QKEY)
             roce_cm_receive(device, &envelope->source, packet);
         else
-            take_datagram(device, base, envelope, packet);
+            roce_deliver_datagram(device, base, envelope, packet);
         return;
     }
     mismatch = find_mismatch(base, envelope, packet);
@@ -214,7 +172,7 @@ static void deliver(struct roce_device *device, const struct roce_envelope *enve
 static bool poll_socket(struct polled *polled)
 {
     struct roce_device *device = container_of(polled, struct roce_device, polled);
-    bool worked = roce_socket_receive(device, deliver);
+    bool worked = roce_socket_receive(device, device->fd, &device->address, deliver);
 
     device->poll_cost = 0;
     if (has_lingered(&device->worked_ns, worked))
@@ -283,6 +241,8 @@ int roce_device_new(const char *name, const char *address, struct device **resul
                                           .step = step,
                                           .enter_state = enter_state,
                                           .check_route = check_route,
+                                          .join_group = roce_join_group,
+                                          .leave_group = roce_leave_group,
                                           .release = release};
     struct roce_interface interface;
     struct roce_device *device;
@@ -301,7 +261,9 @@ int roce_device_new(const char *name, const char *address, struct device **resul
     device->copier.queue = &device->started_copies;
     share_init(&device->share);
     device->polled = (struct polled){.share = &device->share, .poll = poll_socket};
-    status = roce_socket_open(device, interface.index, error);
+    device->ifindex = interface.index;
+    device->fd = roce_socket_open(device, &device->address, error);
+    status = MIN(device->fd, 0);
     if (status == 0 && (!roce_flow_init(device) || !roce_cm_start(device) ||
                         !(device->poller = poller_new(device->fd, on_readable, device))))
         status = refuse_no_memory(error);

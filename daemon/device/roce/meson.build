@@ -7,6 +7,7 @@ roce_device = declare_dependency(
       'cm.c',
       'cm_connection.c',
       'cm_message.c',
+      'datagram.c',
       'device.c',
       'flow.c',
       'interface.c',

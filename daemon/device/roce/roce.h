@@ -22,6 +22,7 @@
 struct roce_device {
     struct soft_device soft;
     union ibv_gid address;
+    unsigned ifindex, group_count;
     int fd;
     struct poller *poller;
     struct share share; /* the socket is polled in turns of its own */

@@ -54,7 +54,10 @@ static struct roce_packet packet_for(const struct soft_request *request)
     };
 }
 
-/* Into a copy, since the program could change its bytes between the CRC and the socket. */
+/*
+ * If the program changes its bytes between the CRC and the socket, the packet is dropped. So they
+ * are copied first, but for the first try of a reliable burst, which can be made again.
+ */
 static enum copy_status fetch_payload(struct soft_request *request, uint64_t offset,
                                       struct roce_packet *packet)
 {
@@ -68,6 +71,11 @@ static enum copy_status fetch_payload(struct soft_request *request, uint64_t off
         status = soft_gather(transfer, &request->memory);
         packet->payload = (uint8_t *)transfer->gathered;
         return status;
+    }
+    if (packet->count > 1 && request->memory.count == 1 && soft_qp_is_reliable(request->qp) &&
+        packet->psn == roce_qp_of(request->qp)->sender.unsent_psn) {
+        packet->payload = (uint8_t *)request->memory.span[0].start.address;
+        return COPY_DONE;
     }
     packet->payload = copy;
     soft_spans_set(&own, copy, packet->length);

@@ -7,6 +7,7 @@
 #include <netinet/udp.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 /* The kernel caps it at net.core.rmem_max, and then doubles it. */
 #define SOCKET_BUFFER_BYTES (4 << 20)
@@ -65,18 +66,40 @@ static void set_option(int fd, int level, int name, int value)
     setsockopt(fd, level, name, &value, sizeof(value));
 }
 
-int roce_socket_open(struct roce_device *device, unsigned ifindex, struct error *error)
+/* Makes the device's interface the one for multicast, both ways. */
+static int use_interface(const struct roce_device *device, int fd, const union address *address,
+                         bool is_group)
 {
-    union address address = address_of(&device->address, ifindex);
+    struct ip_mreqn v4 = {.imr_multiaddr = address->v4.sin_addr,
+                          .imr_ifindex = (int)device->ifindex};
+    struct ipv6_mreq v6 = {address->v6.sin6_addr, device->ifindex};
+
+    if (address->any.sa_family == AF_INET)
+        return setsockopt(fd, SOL_IP, is_group ? IP_ADD_MEMBERSHIP : IP_MULTICAST_IF, &v4,
+                          sizeof(v4));
+    if (is_group)
+        return setsockopt(fd, SOL_IPV6, IPV6_ADD_MEMBERSHIP, &v6, sizeof(v6));
+    return setsockopt(fd, SOL_IPV6, IPV6_MULTICAST_IF, &device->ifindex, sizeof(device->ifindex));
+}
+
+int roce_socket_open(const struct roce_device *device, const union ibv_gid *gid,
+                     struct error *error)
+{
+    union address address = address_of(gid, device->ifindex);
+    bool is_group = memcmp(gid, &device->address, sizeof(*gid)) != 0;
     char text[INET6_ADDRSTRLEN];
     int fd = socket(address.any.sa_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
-    device->fd = fd;
-    if (fd < 0 || bind(fd, &address.any, sizeof(address)) < 0) {
+    if (fd >= 0)
+        set_option(fd, SOL_SOCKET, SO_REUSEADDR, is_group);
+    if (fd < 0 || bind(fd, &address.any, sizeof(address)) < 0 ||
+        use_interface(device, fd, &address, is_group) < 0) {
         int code = errno;
 
+        if (fd >= 0)
+            close(fd);
         return refuse(error, code, "UDP port %d of %s cannot be used: %s", ROCE_UDP_PORT,
-                      roce_address_text(&device->address, text),
+                      roce_address_text(gid, text),
                       code == EADDRINUSE ? "it is taken, by another verbsd or by the kernel's rxe"
                                          : strerror(code));
     }
@@ -95,7 +118,7 @@ int roce_socket_open(struct roce_device *device, unsigned ifindex, struct error 
         /* Cards and rxe leave the UDP checksum 0. */
         set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1);
     }
-    return 0;
+    return fd;
 }
 
 static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
@@ -264,7 +287,8 @@ static size_t read_envelope(struct msghdr *message, struct roce_envelope *envelo
     return segment_size;
 }
 
-bool roce_socket_receive(struct roce_device *device, roce_deliver *deliver)
+bool roce_socket_receive(struct roce_device *device, int fd, const union ibv_gid *address,
+                         roce_deliver *deliver)
 {
     static struct {
         _Alignas(struct cmsghdr) char controls[3 * CMSG_SPACE(sizeof(int))];
@@ -281,9 +305,9 @@ bool roce_socket_receive(struct roce_device *device, roce_deliver *deliver)
             (struct msghdr){&places[i].source,  sizeof(places[i].source),  &places[i].part, 1,
                             places[i].controls, sizeof(places[i].controls)};
     }
-    count = recvmmsg(device->fd, messages, DATAGRAMS_PER_POLL, 0, NULL);
+    count = recvmmsg(fd, messages, DATAGRAMS_PER_POLL, 0, NULL);
     for (int i = 0; i < count; i++) {
-        struct roce_envelope envelope = {.destination = device->address};
+        struct roce_envelope envelope = {.destination = *address};
         size_t size = messages[i].msg_len,
                segment_size = read_envelope(&messages[i].msg_hdr, &envelope);
 

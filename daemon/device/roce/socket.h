@@ -7,10 +7,12 @@
 typedef void roce_deliver(struct roce_device *device, const struct roce_envelope *envelope,
                           struct roce_packet *packet);
 
-/* Binds to the device's address, on the interface `ifindex` if that is link-local. */
-int roce_socket_open(struct roce_device *device, unsigned ifindex, struct error *error);
-/* Takes a bounded number of packets. False if there were none. */
-bool roce_socket_receive(struct roce_device *device, roce_deliver *deliver);
+/* Gives a socket for `address`: the device's own, or a multicast group, which it joins. */
+int roce_socket_open(const struct roce_device *device, const union ibv_gid *address,
+                     struct error *error);
+/* Takes a bounded number of packets from such a socket. False if there were none. */
+bool roce_socket_receive(struct roce_device *device, int fd, const union ibv_gid *address,
+                         roce_deliver *deliver);
 /* The same for one datagram that has arrived, which holds packets of `segment_size` bytes. */
 void roce_take_datagram(struct roce_device *device, struct roce_envelope *envelope, uint8_t *bytes,
                         size_t size, size_t segment_size, roce_deliver *deliver);

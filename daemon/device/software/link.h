@@ -155,7 +155,13 @@ struct soft_link {
     /* Optional. What the link asks of an address beyond the port's own checks. */
     int (*check_route)(const struct soft_device *device, const struct ibv_ah_attr *route,
                        struct error *error);
-    bool has_multicast;
+    /*
+     * Optional, as a pair, for a link whose groups are those of a network and have no LID. A group
+     * is joined while it has members.
+     */
+    int (*join_group)(struct soft_device *device, const union ibv_gid *gid, void **membership,
+                      struct error *error);
+    void (*leave_group)(void *membership);
     void (*release)(struct soft_device *device); /* frees it */
 };
 

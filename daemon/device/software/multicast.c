@@ -12,6 +12,7 @@ struct soft_group {
     union ibv_gid gid; /* first, so that a group serves as its own key */
     struct list members;
     unsigned member_count;
+    void *membership; /* the link's */
 };
 
 struct gid_text {
@@ -35,19 +36,33 @@ static struct soft_group *find_group(struct soft_device *device, const union ibv
     return found ? *found : NULL;
 }
 
-static struct soft_group *add_group(struct soft_device *device, const union ibv_gid *gid)
+static void free_group(struct soft_device *device, struct soft_group *group)
+{
+    if (group->membership)
+        device->link->leave_group(group->membership);
+    tdelete(group, &device->groups, compare_gids);
+    free(group);
+}
+
+static int add_group(struct soft_device *device, const union ibv_gid *gid,
+                     struct soft_group **added, struct error *error)
 {
     struct soft_group *group = calloc(1, sizeof(*group));
+    int result = 0;
 
     if (!group)
-        return NULL;
+        return refuse_no_memory(error);
     group->gid = *gid;
     list_init(&group->members);
-    if (!tsearch(group, &device->groups, compare_gids)) {
-        free(group);
-        return NULL;
-    }
-    return group;
+    if (!tsearch(group, &device->groups, compare_gids))
+        result = refuse_no_memory(error);
+    else if (device->link->join_group)
+        result = device->link->join_group(device, gid, &group->membership, error);
+    if (result < 0)
+        free_group(device, group);
+    else
+        *added = group;
+    return result;
 }
 
 static struct soft_attachment *find_attachment(struct soft_group *group, const struct soft_qp *qp)
@@ -91,9 +106,7 @@ int soft_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t l
     struct soft_qp *pair = soft_qp_of(qp);
     struct soft_group *group = find_group(pair->device, gid);
 
-    if (!pair->device->link->has_multicast)
-        return refuse(error, EOPNOTSUPP, "%s does not offer multicast", pair->device->base.name);
-    if (check_group(gid, lid, error) < 0)
+    if (!pair->device->link->join_group && check_group(gid, lid, error) < 0)
         return -EINVAL;
     if (find_attachment(group, pair))
         return 0;
@@ -101,12 +114,13 @@ int soft_attach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t l
         return -ENOMEM;
 
     struct soft_attachment *attachment = malloc(sizeof(*attachment));
+    int result = attachment ? 0 : refuse_no_memory(error);
 
-    if (attachment && !group)
-        group = add_group(pair->device, gid);
-    if (!attachment || !group) {
+    if (result == 0 && !group)
+        result = add_group(pair->device, gid, &group, error);
+    if (result < 0) {
         free(attachment);
-        return refuse_no_memory(error);
+        return result;
     }
     *attachment = (struct soft_attachment){.qp = pair, .group = group, .lid = lid};
     list_append(&group->members, &attachment->group_link);
@@ -125,10 +139,8 @@ static void detach(struct soft_attachment *attachment)
     list_remove(&attachment->qp_link);
     device->attachment_count--;
     free(attachment);
-    if (--group->member_count == 0) {
-        tdelete(group, &device->groups, compare_gids);
-        free(group);
-    }
+    if (--group->member_count == 0)
+        free_group(device, group);
 }
 
 int soft_detach_mcast(struct device_qp *qp, const union ibv_gid *gid, uint16_t lid,

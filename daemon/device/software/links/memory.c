@@ -324,7 +324,6 @@ struct device *soft_device_new(unsigned index)
                                           .transmit = transmit,
                                           .enter_state = enter_state,
                                           .receive_posted = wake_peer,
-                                          .has_multicast = true,
                                           .release = release};
     /* Programs written for InfiniBand use index 0, and those written for RoCE mostly 1. */
     static const uint16_t prefixes[SOFT_GID_COUNT] = {0xfe80, 0xfec0};
