@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from compat_tools import GID_INDEX, verbsctl_run
 from harness import IN_VM, run
+from harness.network import ROCE, network
 
 HERE = Path(__file__).parent
 KNOWN_FAILURES = {
@@ -20,7 +21,7 @@ KNOWN_FAILURES = {
 
 def must_pass(device):
     rows = [line.split() for line in (HERE / "pyverbs-passing.txt").read_text().splitlines()]
-    return [name for name, *only in rows if name != "#" and only in ([], [device])]
+    return [name for name, *only in rows if name != "#" and (not only or device in only)]
 
 
 @pytest.fixture
@@ -33,13 +34,12 @@ def one_emulated_cpu():
     os.sched_setaffinity(0, allowed)
 
 
-@pytest.mark.timeout(600)
-def test_pyverbs(one_emulated_cpu, daemon, device, tmp_path):
+def check_suite(prefix, device, tmp_path, **options):
     expected = must_pass(device)
-    # On soft0 the whole suite runs, to show that nothing crashes or hangs.
-    selection = [] if device == "soft0" else expected
+    # On the built-in devices the whole suite runs, to show that nothing crashes or hangs.
+    selection = expected if device == "rxe0" else []
     runner = [sys.executable, HERE / "pyverbs_runner.py", tmp_path, device, GID_INDEX]
-    run([*verbsctl_run(), *runner, *selection], env=daemon.env, timeout=560)
+    run([*prefix, *runner, *selection], timeout=560, **options)
     results = json.loads((tmp_path / "results.json").read_text())
 
     surprises = {name: results.get(name, ["missing", ""]) for name in expected}
@@ -48,3 +48,14 @@ def test_pyverbs(one_emulated_cpu, daemon, device, tmp_path):
     report = "\n".join(f"{name} {outcome}: {details}"
                        for name, (outcome, details) in surprises.items() if outcome != "passed")
     assert not report, report
+
+
+@pytest.mark.timeout(600)
+def test_pyverbs(one_emulated_cpu, daemon, device, tmp_path):
+    check_suite(verbsctl_run(), device, tmp_path, env=daemon.env)
+
+
+def test_pyverbs_on_roce(tmp_path):
+    """On an interface of its own, from which the tests of rdma_cm take their address."""
+    with network() as (host, _):
+        check_suite([*host.prefix, *verbsctl_run("--private", "--roce", "eth0")], ROCE, tmp_path)
