@@ -235,6 +235,11 @@ int network_setup(void **state)
 
 int network_teardown(void **state)
 {
+    /* A test that failed may have left a worker at memory that is about to be freed. */
+    while (timer_is_running(&job_timer)) {
+        timer_stop(&job_timer);
+        finish_job(&job_timer);
+    }
     close_ends();
     run_until_idle();
     timer_deinit(&job_timer);
