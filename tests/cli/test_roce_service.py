@@ -77,12 +77,14 @@ def test_the_host_view_shows_a_roce_card():
     address = free_address()
     shown = private_run("--roce", address, "sh", "-ec", """
         ls /sys/class/infiniband
+        ls /sys/class/infiniband/roce0/device/net
         rdma link
         cd /sys/class/infiniband/roce0/ports/1
         cat link_layer lid gids/1 gid_attrs/types/1 gid_attrs/ndevs/1""").stdout
     assert [line.strip() for line in shown.splitlines()] == [
-        "roce0", "link roce0/1 state ACTIVE physical_state LINK_UP netdev lo", "Ethernet", "0x0",
-        f"0000:0000:0000:0000:0000:ffff:7f00:{int(address.split('.')[3]):04x}", "RoCE v2", "lo"]
+        "roce0", "lo", "link roce0/1 state ACTIVE physical_state LINK_UP netdev lo", "Ethernet",
+        "0x0", f"0000:0000:0000:0000:0000:ffff:7f00:{int(address.split('.')[3]):04x}",
+        "RoCE v2", "lo"]
 
 
 @pytest.mark.parametrize("soft, others", [("auto", []), ("off", []), ("on", ["soft0"]),

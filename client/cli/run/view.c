@@ -174,6 +174,17 @@ static void write_port(const struct writer *port, uint8_t number)
             WRITE(port, word_of("pkeys/%d", i).text, "0x%04x", be16toh(pkey));
 }
 
+/* Scripts and rdma-core's tests find a RoCE card's interface there. */
+static void write_net_device(const struct writer *writer)
+{
+    struct ibv_gid_entry entry;
+    char name[IF_NAMESIZE];
+
+    if (verbsd_query_gid(writer->session, writer->context, 1, 0, &entry, sizeof(entry)) == 0 &&
+        entry.ndev_ifindex && if_indextoname(entry.ndev_ifindex, name))
+        WRITE(writer, word_of("device/net/%s/ifindex", name).text, "%u", entry.ndev_ifindex);
+}
+
 static void write_device(const struct writer *writer, const struct verbsd_device *device,
                          const struct ibv_device_attr *attr)
 {
@@ -186,6 +197,7 @@ static void write_device(const struct writer *writer, const struct verbsd_device
     WRITE(writer, "fw_ver", "%s", attr->fw_ver);
     WRITE(writer, "hw_rev", "%x", attr->hw_ver);
     WRITE(writer, "hca_type", "%s", device->driver);
+    write_net_device(writer);
     for (unsigned number = 1; number <= attr->phys_port_cnt; number++) {
         char *folder = format_text("%s/ports/%u", writer->folder, number);
         struct writer port = *writer;
