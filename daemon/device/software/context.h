@@ -14,7 +14,7 @@
 #define SOFT_MAX_INLINE 1024
 #define SOFT_MAX_WR 32768
 #define SOFT_MAX_CQE ((1 << 22) - 1)
-#define SOFT_MAX_RD_ATOMIC 16
+#define SOFT_MAX_RD_ATOMIC 128 /* as rxe; perftest asks its own device for the peer's limit */
 
 /* Over all contexts. Those that have numbers stay well below the 2^24 of a table. */
 #define SOFT_MAX_PD (1 << 24)
