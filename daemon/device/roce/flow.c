@@ -50,12 +50,28 @@ static void stop_waiting(struct roce_qp *qp)
     list_remove(&qp->same_owner);
 }
 
+/*
+ * The next in line, if there is room. While others have a part, an owner gets at most half: a QP is
+ * out of line from its grant to its next step, and its owner's only QP would miss turns meanwhile.
+ */
+static struct roce_qp *next_grantee(struct roce_device *device)
+{
+    if (device->charged + ROCE_BURST_PACKETS > MAX_UNANSWERED)
+        return NULL;
+    list_for_each (first, &device->waiting_owners, struct roce_qp, owner_link) {
+        uint32_t own = 0;
+
+        list_for_each (holder, &device->holders, struct roce_qp, holder_link)
+            own += holder->base.owner == first->base.owner ? holder->charged : 0;
+        if (own == device->charged || own + ROCE_BURST_PACKETS <= MAX_UNANSWERED / 2)
+            return first;
+    }
+    return NULL;
+}
+
 static void grant(struct roce_device *device)
 {
-    while (!list_is_empty(&device->waiting_owners) &&
-           device->charged + ROCE_BURST_PACKETS <= MAX_UNANSWERED) {
-        struct roce_qp *qp = list_first(&device->waiting_owners, struct roce_qp, owner_link);
-
+    for (struct roce_qp *qp; (qp = next_grantee(device));) {
         stop_waiting(qp);
         set_charge(qp, qp->charged + ROCE_BURST_PACKETS);
         qp->has_grant = true;

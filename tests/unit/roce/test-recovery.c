@@ -104,8 +104,7 @@ static void silent_peers_hold_up_others_only_briefly(void **state)
     assert_in_range(now_ns - start_ns, 0, 35 * NS_PER_MS);
 }
 
-/* Answers come together here, and a QP gets one of the four bursts that they make room for. */
-static void one_qp_gets_a_quarter_of_the_link_beside_another_users_many(void **state)
+static void one_qp_gets_half_of_the_link_beside_another_users_many(void **state)
 {
     struct pair many[8], one = connected_pair(BOB, 1);
     unsigned bursts = 64, others = 0;
@@ -123,7 +122,7 @@ static void one_qp_gets_a_quarter_of_the_link_beside_another_users_many(void **s
         assert_in_range(unpolled(many[i].a), 4, bursts);
         others += unpolled(many[i].a);
     }
-    assert_in_range(others, bursts * 3 / 4, bursts * 3);
+    assert_in_range(others, bursts * 3 / 4, bursts * 5 / 4);
     assert_in_range(most_bytes_in_flight, 2 * BURST_BYTES, 256 * KIB);
 }
 
@@ -255,7 +254,7 @@ int main(void)
         NETWORK_TEST(a_partition_that_heals_in_time_loses_nothing),
         NETWORK_TEST(rnr_retries_wait_for_the_responders_timer),
         NETWORK_TEST(silent_peers_hold_up_others_only_briefly),
-        NETWORK_TEST(one_qp_gets_a_quarter_of_the_link_beside_another_users_many),
+        NETWORK_TEST(one_qp_gets_half_of_the_link_beside_another_users_many),
         NETWORK_TEST(sqd_drains_through_loss_and_holds_back_the_rest),
         NETWORK_TEST(a_qp_can_be_stopped_at_any_moment),
         NETWORK_TEST(a_cq_that_overruns_fails_its_qp_between_answers),
