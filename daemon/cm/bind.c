@@ -198,7 +198,7 @@ static int add_soft_socket(struct call *call, const struct device *device, uint1
     struct cm_id *id = operation->id;
     union cm_address address = operation->source;
     const uint16_t *ports = port;
-    struct cm_socket *socket;
+    struct cm_socket *socket = NULL;
     size_t count = 1;
     int result;
 
@@ -211,7 +211,7 @@ static int add_soft_socket(struct call *call, const struct device *device, uint1
         count = allowance->port_count - skipped;
     }
     result = open_bound(device, id, address, ports, count, &socket, &call->error);
-    if (result < 0)
+    if (!socket)
         return result;
     socket->next = id->soft;
     id->socket = id->soft = socket;

@@ -16,7 +16,8 @@ ROOT = HERE.parents[1]
 BUILD = ROOT / "build/fuzz/tests/fuzz"
 COUNTING_BUILD = ROOT / "build/coverage/tests/fuzz"
 # The longest input of each, in bytes.
-TARGETS = {"config": 1024, "requests": 384, "rings": 384, "card-requests": 384, "card-rings": 384}
+TARGETS = {"config": 1024, "requests": 384, "rings": 384, "card-requests": 384, "card-rings": 384,
+           "roce": 256}
 
 
 def corpus_file(target):

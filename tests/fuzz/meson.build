@@ -7,9 +7,9 @@ if not get_option('fuzz')
   static_library(
     'fuzz-lint',
     host_sources,
-    files('fuzz-config.c', 'fuzz-requests.c', 'fuzz-rings.c'),
+    files('fuzz-config.c', 'fuzz-requests.c', 'fuzz-rings.c', 'fuzz-roce.c'),
     c_args: [card_folder, '-DON_CARD=0'],
-    dependencies: server,
+    dependencies: [server, cmocka],
     build_by_default: false,
   )
   subdir_done()
@@ -40,4 +40,12 @@ foreach prefix, on_card : {'': '0', 'card-': '1'}
     )
   endforeach
 endforeach
+roce_hooked = ['arc4random', 'arc4random_buf', 'arc4random_uniform', 'recvmmsg']
+fuzzers += executable(
+  'fuzz-roce',
+  'fuzz-roce.c',
+  c_args: unguided,
+  link_args: ['-fsanitize=fuzzer', '-Wl,--wrap=' + ',--wrap='.join(roce_hooked)],
+  dependencies: roce_rig,
+)
 alias_target('fuzzers', fuzzers)

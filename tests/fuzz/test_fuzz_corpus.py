@@ -15,6 +15,8 @@ DEEP_FUNCTIONS = {
               "address_space_read"],
     "card-requests": ["ibverbs_open_qp", "ibverbs_post_srq_recv", "host_accept", "host_establish"],
     "card-rings": ["ibverbs_substitute_send", "ibverbs_post_window_work"],
+    "roce": ["roce_establish", "take_duplicate", "answer_read", "run_atomic",
+             "acknowledge_before", "roce_skip"],
 }
 
 
