@@ -303,6 +303,14 @@ static const struct device *best_device(const struct call *call, const union cm_
     return best;
 }
 
+/* Then soft0 would give the wrong reason to a client that may not use the network. */
+static bool is_only_for_roce(const struct call *call, const union cm_address *address)
+{
+    const struct device *best = best_device(call, address);
+
+    return best && best->is_software && is_on_network(best) && !cm_address_is_local(address);
+}
+
 static int choose(struct call *call, int result)
 {
     struct cm_operation *operation = call->subject;
@@ -318,11 +326,15 @@ static int choose(struct call *call, int result)
         return end(call, refuse(&call->error, ENODEV,
                                 "this client has no InfiniBand, RoCE or built-in device to "
                                 "connect with"));
-    binding->may_use_network = cm_policy_check_network(call->client, &call->error) == 0;
-    if (!next_device(call, &(int){0}))
-        return end(call, -EACCES);
     if (cm_address_is_wildcard(decisive))
         decisive = operation->destination.any.sa_family ? &operation->destination : NULL;
+    if (cm_policy_check_network(call->client, &call->error) < 0) {
+        if (decisive && is_only_for_roce(call, decisive))
+            return end(call, -EACCES);
+        binding->may_use_network = false;
+        if (!next_device(call, &(int){0}))
+            return end(call, -EACCES);
+    }
     if (decisive)
         binding->only = best_device(call, decisive);
     for (int position = 0; (device = next_device(call, &position));) {
