@@ -70,7 +70,8 @@ class Peer:
     def request(self, port, *, local_id=PEER_ID, mtu=3, transport=0, space=0x106, source=None):
         """The body of a REQ."""
         return (struct.pack("!I4xQ8s8x", local_id, space << 16 | port, b"the guid")
-                + words(PEER_QP << 8 | 2, 200, 20 << 3 | transport << 1, PEER_PSN << 8 | 20 << 3 | 6)
+                + words(PEER_QP << 8 | 2, 200, 20 << 3 | transport << 1,
+                        PEER_PSN << 8 | 20 << 3 | 6)
                 + struct.pack("!HBBHH", 0xffff, mtu << 4 | 5, 0xf0, 0xffff, 0xffff)
                 + gid(self.address) + gid(self.target) + bytes([0, 0, 0, 0, 32, 64, 0, 19 << 3])
                 + bytes(44) + ip_header(source or self.address, PEER_PORT, self.target) + b"hello")
