@@ -80,7 +80,7 @@ static ssize_t through_pid(const struct access *access, size_t done)
     char byte;
 
     /* The file gives 0 once its address space is gone, and then the id may be another's. */
-    if (pread(space->fd, &byte, 1, (off_t)(uintptr_t)remote[0].iov_base) == 0)
+    if (pread(space->fd, &byte, 1, (off_t)((uintptr_t)access->location->address + done)) == 0)
         return 0;
     return (access->writes ? process_vm_writev : process_vm_readv)(space->pid, &local, 1, remote,
                                                                    count, 0);
