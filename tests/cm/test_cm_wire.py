@@ -224,3 +224,27 @@ def test_the_oldest_lingering_connection_makes_room(server, peer):
 
 def test_timeouts_on_a_clock_that_is_set(cmocka):
     cmocka([build_path("tests/cm/timeouts")])
+
+
+def test_a_connected_peer_may_call_before_the_server_listens_again(server, peer):
+    listener = server.listen("0.0.0.0")
+    port = listener.port
+    peer.send(REQ, peer.request(port))
+    accepted, _ = server.take_request()
+    accepted.shake("accept", qp_num=OWN_QP)
+    peer.send(RTU, words(PEER_ID, number(peer.expect(REP), 0)))
+    accepted.expect(Event.ESTABLISHED)
+    listener.destroy()
+
+    peer.send(REQ, peer.request(port, local_id=PEER_ID + 1))
+    # Not a port that it is connected to, so this one is refused first.
+    peer.send(REQ, peer.request(port + 1, local_id=PEER_ID + 2))
+    for refused in PEER_ID + 2, PEER_ID + 1:
+        answer = peer.expect(REJ)
+        assert (number(answer, 4), number(answer, 10, 2)) == (refused, 8)
+
+    peer.send(REQ, peer.request(port, local_id=PEER_ID + 3))
+    peer.send(REQ, peer.request(port + 1, local_id=PEER_ID + 4))
+    assert number(peer.expect(REJ), 4) == PEER_ID + 4
+    server.listen("0.0.0.0", port)
+    assert server.take_request()[1].param.private_data.startswith(b"hello")

@@ -9,6 +9,8 @@
 
 #define DEFAULT_ACK_TIMEOUT 17 /* 537 ms, as in Linux */
 #define TRANSPORT_RC 0
+#define EARLY_WAIT_MS 500
+#define EARLY_RETRY_MS 5
 
 static struct roce_socket *roce(const struct cm_socket *socket)
 {
@@ -82,7 +84,11 @@ static int roce_open(const struct cm_socket *model, const void *realm, struct cm
 static void roce_close(struct cm_socket *base)
 {
     struct roce_socket *socket = roce(base);
+    struct roce_cm *cm = device_of(base->device)->cm;
 
+    for (unsigned i = 0; i < MAX_EARLY_REQUESTS; i++)
+        if (cm->accepted[i] == socket)
+            cm->accepted[i] = NULL;
     if (socket->connection)
         cm_connection_close(socket->connection);
     soft_claim_release(&socket->soft.claim);
@@ -165,11 +171,13 @@ static int roce_accept(struct cm_socket *base, const struct cm_param *param, str
 {
     struct soft_socket *socket = soft_socket_of(base);
     struct cm_connection *connection = roce(base)->connection;
+    struct roce_cm *cm = device_of(base->device)->cm;
     struct cm_message message = {.type = connection->is_datagram ? CM_SIDR_REP : CM_REP,
                                  .psn = socket->rq_psn};
 
     if (soft_cm_compose(socket, CM_ACCEPT, param, &message.param, error) < 0)
         return -EINVAL;
+    cm->accepted[cm->accepted_count++ % MAX_EARLY_REQUESTS] = roce(base);
     soft_cm_note_sent(socket, CM_ACCEPT, &message.param);
     connection->local_qp_num = param->conn.qp_num;
     cm_connection_send(connection, &message,
@@ -280,9 +288,41 @@ static uint16_t admit(struct roce_device *device, const union ibv_gid *source,
     return *why ? CM_REJECTED_BY_PEER : 0;
 }
 
+static bool has_accepted(const struct roce_cm *cm, const union ibv_gid *source, uint16_t port)
+{
+    for (unsigned i = 0; i < MAX_EARLY_REQUESTS; i++)
+        if (cm->accepted[i] && cm_address_port(&cm->accepted[i]->soft.claim.address) == port &&
+            memcmp(&cm->accepted[i]->soft.peer_gid, source, sizeof(*source)) == 0)
+            return true;
+    return false;
+}
+
+/*
+ * Some servers tell their client, over a first connection, to connect again, and only then listen
+ * again. A kernel's calls are quick enough for that, but the daemon's are not, so such a client's
+ * request waits a while. False if it must be refused now.
+ */
+static bool hold_request(struct roce_cm *cm, const union ibv_gid *source,
+                         const struct cm_message *request, uint64_t deadline_ns)
+{
+    uint64_t now = monotonic_ns();
+
+    if (now >= deadline_ns || !has_accepted(cm, source, (uint16_t)request->service_id))
+        return false;
+    for (struct early_request *early = cm->early; early < cm->early + MAX_EARLY_REQUESTS; early++) {
+        if (early->deadline_ns)
+            continue;
+        *early = (struct early_request){*source, *request, deadline_ns};
+        if (!timer_is_running(&cm->early_timer))
+            timer_start(&cm->early_timer, now + EARLY_RETRY_MS * NS_PER_MS);
+        return true;
+    }
+    return false;
+}
+
 /* A refusal keeps no state, so only the listener's backlog and quota hold a stranger's requests. */
 static const char *take_request(struct roce_device *device, const union ibv_gid *source,
-                                const struct cm_message *request)
+                                const struct cm_message *request, uint64_t deadline_ns)
 {
     const char *why = NULL;
     struct cm_message answer = {.type = CM_REJ,
@@ -290,7 +330,8 @@ static const char *take_request(struct roce_device *device, const union ibv_gid 
                                 .status = admit(device, source, request, &why),
                                 .mtu = device->soft.port.active_mtu};
 
-    if (!answer.status)
+    if (!answer.status || (answer.status == CM_REJECTED_NO_LISTENER && !why &&
+                           hold_request(device->cm, source, request, deadline_ns)))
         return NULL;
     if (request->type == CM_SIDR_REQ) {
         answer.type = CM_SIDR_REP;
@@ -299,6 +340,24 @@ static const char *take_request(struct roce_device *device, const union ibv_gid 
     }
     cm_answer(device, source, request, &answer);
     return why;
+}
+
+static void retry_early_requests(struct timer *timer)
+{
+    struct roce_cm *cm = container_of(timer, struct roce_cm, early_timer);
+
+    for (unsigned i = 0; i < MAX_EARLY_REQUESTS; i++) {
+        struct early_request early = cm->early[i];
+        const char *why;
+
+        cm->early[i].deadline_ns = 0;
+        /* A repeat of it may have been taken meanwhile. */
+        if (!early.deadline_ns || cm_connection_find(cm->device, &early.source, &early.message))
+            continue;
+        why = take_request(cm->device, &early.source, &early.message, early.deadline_ns);
+        if (why)
+            roce_drop(cm->device, LINK_DROPS, &early.source, why);
+    }
 }
 
 /* Gives why it is dropped, or NULL. */
@@ -314,7 +373,7 @@ static const char *take_message(struct roce_device *device, const union ibv_gid 
     if (connection)
         return cm_connection_receive(connection, message);
     if (cm_is_request(message))
-        return take_request(device, source, message);
+        return take_request(device, source, message, monotonic_ns() + EARLY_WAIT_MS * NS_PER_MS);
     /* The connection may have gone from here while the peer still waits. */
     if (message->type == CM_DREQ)
         cm_answer(device, source, message, &(struct cm_message){.type = CM_DREP});
@@ -358,8 +417,9 @@ bool roce_cm_start(struct roce_device *device)
     if (!device->cm)
         return false;
     list_init(&device->cm->lingering);
+    device->cm->device = device;
     device->soft.base.cm = &ops;
-    return true;
+    return timer_init(&device->cm->early_timer, retry_early_requests);
 }
 
 void roce_cm_stop(struct roce_device *device)
@@ -368,5 +428,6 @@ void roce_cm_stop(struct roce_device *device)
         return;
     list_for_each_safe (connection, &device->cm->lingering, struct cm_connection, link)
         cm_connection_free(connection);
+    timer_deinit(&device->cm->early_timer);
     free(device->cm);
 }

@@ -9,12 +9,27 @@
 #include "daemon/device/roce/roce.h"
 #include "daemon/device/software/cm_socket.h"
 
+#define MAX_EARLY_REQUESTS 16
+
+/* A request for a port whose server may be about to listen again; see hold_request(). */
+struct early_request {
+    union ibv_gid source;
+    struct cm_message message;
+    uint64_t deadline_ns; /* 0 if the place is free */
+};
+
 struct roce_cm {
     struct keymap by_local_id;
     void *by_request;      /* a tsearch() tree of those that a peer asked for */
     struct list lingering; /* those with no socket, from the oldest */
     unsigned lingering_count;
     uint32_t next_psn; /* of QP 1 */
+
+    struct roce_device *device;
+    const struct roce_socket *accepted[MAX_EARLY_REQUESTS]; /* the latest; NULL once closed */
+    unsigned accepted_count;
+    struct early_request early[MAX_EARLY_REQUESTS];
+    struct timer early_timer;
 };
 
 /* SIDR has only the first two and the last. */
