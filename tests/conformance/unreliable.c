@@ -236,13 +236,6 @@ static void expect_multicast(struct peer *member, uint64_t wr_id, uint32_t lengt
     NO_COMPLETION(member);
 }
 
-static bool joins(struct peer *peer, union ibv_gid group)
-{
-    GIVES(on_this_device(MULTICAST),
-          verbsd_attach_mcast(peer->connection, peer->qp, &group, MULTICAST_LID));
-    return on_this_device(MULTICAST) == 0;
-}
-
 CASE(multicast_reaches_each_member_once)
 {
     union ibv_gid group = multicast_group(1);
@@ -252,8 +245,7 @@ CASE(multicast_reaches_each_member_once)
     open_peer(third, NULL);
     create_qp(third, usual_qp(third, IBV_QPT_UD));
     bring_to(third, near, IBV_QPS_RTR);
-    if (!joins(far, group))
-        return;
+    OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     OK(verbsd_attach_mcast(third->connection, third->qp, &group, MULTICAST_LID));
     far_first = receive(far, 0, 100);
@@ -281,11 +273,9 @@ CASE(only_ud_joins_and_only_members_leave)
     connect_new(IBV_QPT_RC);
     GIVES(-EINVAL, verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     connect_new(IBV_QPT_UD);
-    GIVES(on_this_device(MULTICAST) ?: -EINVAL,
-          verbsd_attach_mcast(far->connection, far->qp, &far->gid, MULTICAST_LID));
+    GIVES(-EINVAL, verbsd_attach_mcast(far->connection, far->qp, &far->gid, MULTICAST_LID));
     GIVES(-EINVAL, verbsd_detach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
-    if (!joins(far, group))
-        return;
+    OK(verbsd_attach_mcast(far->connection, far->qp, &group, MULTICAST_LID));
     GIVES(-EBUSY, verbsd_destroy(far->connection, far->qp.id, VERBSD_NO_CASCADE, NULL));
     GIVES(1, destroy(far, far->qp.id));
     send_to_group(group, 8);
