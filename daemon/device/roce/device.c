@@ -8,6 +8,7 @@
 #include "daemon/device/roce/sender.h"
 #include "daemon/device/roce/socket.h"
 
+#include <sched.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -177,6 +178,9 @@ static bool poll_socket(struct polled *polled)
     device->poll_cost = 0;
     if (has_lingered(&device->worked_ns, worked))
         list_remove(&polled->link);
+    else if (!worked)
+        sched_yield(); /* The answer may have to come from a daemon that waits for this processor.
+                        */
     return worked;
 }
 
