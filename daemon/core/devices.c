@@ -9,8 +9,9 @@
 #define DEVICE_NODES "/dev/infiniband"
 
 static struct device *soft0; /* made even while it is not offered, since a reload can change that */
-static struct device *roce[MAX_ROCE_DEVICES];
-static int roce_count;
+/* The other software devices, which are always offered. Any constructor's result may go here. */
+static struct device *software[MAX_ROCE_DEVICES];
+static int software_count;
 
 /* For noticing removals; see hotplug_follow(). */
 static struct list followed = LIST_INITIALIZER(followed);
@@ -38,13 +39,13 @@ static int add_roce(const char *name, const char *address, struct error *error)
     struct error cause;
     int result;
 
-    if (roce_count == MAX_ROCE_DEVICES)
+    if (software_count == MAX_ROCE_DEVICES)
         return refuse(error, E2BIG, "cannot offer %s: a daemon has at most %d RoCE devices", name,
                       MAX_ROCE_DEVICES);
-    result = roce_device_new(name, address, &roce[roce_count], &cause);
+    result = roce_device_new(name, address, &software[software_count], &cause);
     if (result < 0)
         return refuse(error, -result, "cannot offer %s: %s", name, cause.text);
-    roce_count++;
+    software_count++;
     return 0;
 }
 
@@ -61,13 +62,16 @@ int devices_start_roce(struct error *error)
 
 const struct device *devices_roce_at(size_t index)
 {
-    return index < (size_t)roce_count ? roce[index] : NULL;
+    for (int i = 0; i < software_count; i++)
+        if (software[i]->counters && index-- == 0)
+            return software[i];
+    return NULL;
 }
 
 void devices_stop(void)
 {
-    while (roce_count > 0) {
-        struct device *device = roce[--roce_count];
+    while (software_count > 0) {
+        struct device *device = software[--software_count];
 
         device->ops->release(device);
     }
@@ -103,7 +107,7 @@ static bool offers_soft0(const struct device_list *list)
     for (int i = 0; mode == SOFT_AUTO && i < list->host_count; i++)
         if (!list->host[i]->unsupported)
             return false;
-    return mode == SOFT_AUTO ? roce_count == 0 : mode != SOFT_OFF;
+    return mode == SOFT_AUTO ? software_count == 0 : mode != SOFT_OFF;
 }
 
 static struct device *device_at(const struct device_list *list, int position)
@@ -111,9 +115,9 @@ static struct device *device_at(const struct device_list *list, int position)
     if (position < list->host_count)
         return list->host[position];
     position -= list->host_count;
-    if (position < roce_count)
-        return roce[position];
-    return position == roce_count && offers_soft0(list) ? soft0 : NULL;
+    if (position < software_count)
+        return software[position];
+    return position == software_count && offers_soft0(list) ? soft0 : NULL;
 }
 
 struct device *device_list_next(const struct device_list *list, const struct client *client,
