@@ -94,6 +94,26 @@ def test_datagram_services_are_found(server, client, device, host):
     assert unwanted.expect(Event.UNREACHABLE).status == 2
 
 
+def test_on_soft0_a_connected_client_may_call_before_the_server_listens_again(server, client):
+    host = "127.0.0.1"
+    listener = server.listen(host)
+    port = listener.port
+    establish(client.route_to(host, port), listener)
+    listener.destroy()
+
+    unanswered = client.route_to(host, port)
+    unanswered.shake("connect")
+    assert unanswered.expect(Event.REJECTED).status == NO_LISTENER
+
+    abandoned, early = client.route_to(host, port), client.route_to(host, port)
+    listener = server.create_id().bind(host, port)
+    abandoned.shake("connect")
+    abandoned.destroy()
+    early.shake("connect", private_data=b"early")
+    listener.call("listen")
+    assert server.take_request()[1].param.private_data.startswith(b"early")
+
+
 def test_refusals_say_why(server, client, host):
     silent = server.create_id().bind(host)
     caller = client.route_to(host, silent.port)

@@ -9,8 +9,6 @@
 
 #define DEFAULT_ACK_TIMEOUT 17 /* 537 ms, as in Linux */
 #define TRANSPORT_RC 0
-#define EARLY_WAIT_MS 500
-#define EARLY_RETRY_MS 5
 
 static struct roce_socket *roce(const struct cm_socket *socket)
 {
@@ -297,11 +295,7 @@ static bool has_accepted(const struct roce_cm *cm, const union ibv_gid *source, 
     return false;
 }
 
-/*
- * Some servers tell their client, over a first connection, to connect again, and only then listen
- * again. A kernel's calls are quick enough for that, but the daemon's are not, so such a client's
- * request waits a while. False if it must be refused now.
- */
+/* False if it must be refused now. */
 static bool hold_request(struct roce_cm *cm, const union ibv_gid *source,
                          const struct cm_message *request, uint64_t deadline_ns)
 {

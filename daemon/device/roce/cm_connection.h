@@ -9,8 +9,6 @@
 #include "daemon/device/roce/roce.h"
 #include "daemon/device/software/cm_socket.h"
 
-#define MAX_EARLY_REQUESTS 16
-
 /* A request for a port whose server may be about to listen again; see hold_request(). */
 struct early_request {
     union ibv_gid source;

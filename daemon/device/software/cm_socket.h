@@ -7,6 +7,15 @@
 #define SOFT_CM_HOP_LIMIT 64
 #define SOFT_CM_PEER_WENT "the peer's id went before the connection was made"
 
+/*
+ * Some servers tell their client, over a first connection, to connect again, and only then listen
+ * again. A kernel's calls are quick enough for that, but the daemon's are not. So a request waits
+ * for a listener if one of the latest accepted connections goes to the same place.
+ */
+#define MAX_EARLY_REQUESTS 16
+#define EARLY_WAIT_MS 500
+#define EARLY_RETRY_MS 5
+
 struct soft_socket {
     struct cm_socket base;
     struct soft_claim claim; /* a socket that a request made has an address, but holds no port */

@@ -1,4 +1,5 @@
 /* The memory link's connection manager. Both ends are in the daemon, so messages arrive at once. */
+#include "daemon/base/timer.h"
 #include "daemon/device/software/cm_socket.h"
 
 #include <stdlib.h>
@@ -18,7 +19,15 @@ struct memory_socket {
     struct soft_socket soft;
     enum phase phase;
     struct memory_socket *peer;
+    /* Its request, and while that waits for a listener, until when. */
+    struct cm_param request;
+    struct timer retry;
+    uint64_t deadline_ns;
 };
+
+/* The callers of the latest accepted connections; NULL for one that has gone. */
+static const struct memory_socket *accepted[MAX_EARLY_REQUESTS];
+static unsigned accepted_count;
 
 static struct memory_socket *memory(const struct cm_socket *socket)
 {
@@ -66,6 +75,10 @@ static void soft_close(struct cm_socket *base)
         tell(peer, RDMA_CM_EVENT_DISCONNECTED);
     else if (peer && (phase == PHASE_ASKED || !soft_cm_is_datagram(&socket->soft)))
         soft_cm_tell_rejected(&peer->soft, true, SOFT_CM_PEER_WENT, NULL);
+    for (unsigned i = 0; i < MAX_EARLY_REQUESTS; i++)
+        if (accepted[i] == socket)
+            accepted[i] = NULL;
+    timer_deinit(&socket->retry);
     soft_claim_release(&socket->soft.claim);
     free(socket);
 }
@@ -117,20 +130,52 @@ static const char *offer(struct memory_socket *socket, struct soft_socket *liste
     return NULL;
 }
 
-static int soft_connect(struct cm_socket *base, const struct cm_param *param, struct error *error)
+static bool has_connection_there(const struct soft_socket *socket)
 {
-    struct soft_socket *socket = soft_socket_of(base);
+    for (unsigned i = 0; i < MAX_EARLY_REQUESTS; i++) {
+        const struct soft_socket *other =
+            accepted[i] && accepted[i]->peer ? &accepted[i]->soft : NULL;
+
+        if (other && other->base.device == socket->base.device &&
+            other->claim.realm == socket->claim.realm &&
+            cm_address_port(&other->destination) == cm_address_port(&socket->destination))
+            return true;
+    }
+    return false;
+}
+
+static void send_request(struct timer *retry)
+{
+    struct memory_socket *caller = container_of(retry, struct memory_socket, retry);
+    struct soft_socket *socket = &caller->soft;
     struct soft_claim *listener = soft_find_listener(&socket->claim, &socket->destination);
-    struct cm_param request;
+    uint64_t now_ns = monotonic_ns();
     const char *refusal;
 
-    if (soft_cm_compose(socket, CM_CONNECT, param, &request, error) < 0)
+    if (!listener && now_ns < caller->deadline_ns && has_connection_there(socket)) {
+        timer_start(retry, now_ns + EARLY_RETRY_MS * NS_PER_MS);
+    } else if (!listener) {
+        soft_cm_tell_rejected(socket, false, soft_cm_device(socket)->no_listener.text, NULL);
+    } else {
+        soft_cm_note_sent(socket, CM_CONNECT, &caller->request);
+        refusal =
+            offer(caller, container_of(listener, struct soft_socket, claim), &caller->request);
+        if (refusal)
+            soft_cm_tell_rejected(socket, true, refusal, NULL);
+    }
+}
+
+static int soft_connect(struct cm_socket *base, const struct cm_param *param, struct error *error)
+{
+    struct memory_socket *socket = memory(base);
+
+    if (soft_cm_compose(&socket->soft, CM_CONNECT, param, &socket->request, error) < 0)
         return -EINVAL;
-    if (!listener)
-        return soft_cm_tell_rejected(socket, false, soft_cm_device(socket)->no_listener.text, NULL);
-    soft_cm_note_sent(socket, CM_CONNECT, &request);
-    refusal = offer(memory(base), container_of(listener, struct soft_socket, claim), &request);
-    return refusal ? soft_cm_tell_rejected(socket, true, refusal, NULL) : 0;
+    if (!socket->retry.expire && !timer_init(&socket->retry, send_request))
+        return refuse_no_memory(error);
+    socket->deadline_ns = monotonic_ns() + EARLY_WAIT_MS * NS_PER_MS;
+    send_request(&socket->retry);
+    return 0;
 }
 
 static int soft_accept(struct cm_socket *base, const struct cm_param *param, struct error *error)
@@ -149,6 +194,7 @@ static int soft_accept(struct cm_socket *base, const struct cm_param *param, str
         soft_cm_note_sent(&socket->soft, CM_ACCEPT, &response);
         socket->phase = PHASE_ACCEPTED;
         peer->phase = PHASE_ANSWERED;
+        accepted[accepted_count++ % MAX_EARLY_REQUESTS] = peer;
     }
     return soft_cm_tell_accepted(&peer->soft, &response);
 }
