@@ -78,6 +78,7 @@ def test_a_wildcard_listener_hears_every_device(client):
 
 
 @pytest.mark.parametrize("family", ["address", "address6"])
+@pytest.mark.not_quick
 def test_hosts_whose_mtus_differ(family):
     with network() as (near, far):
         run([*far.prefix, "ip", "link", "set", "eth0", "mtu", "1500"])
@@ -119,6 +120,7 @@ def test_tenants_share_the_ports_and_are_held_to_theirs():
 
 
 @pytest.mark.parametrize("soft", ["off", "on"])
+@pytest.mark.not_quick
 def test_a_client_in_another_network_namespace_needs_a_tenant(soft):
     with network() as (near, far), \
             roce_daemon("", soft, near.address, wrapper=near.prefix) as own, \
