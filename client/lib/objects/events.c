@@ -50,11 +50,13 @@ static int read_event(struct verbsd *connection, int fd, uint64_t deadline, Verb
     while ((size = recv(fd, packet, sizeof(packet), MSG_DONTWAIT)) < 0 && errno == EAGAIN) {
         struct pollfd wanted[] = {{.fd = fd, .events = POLLIN},
                                   {.fd = connection->socket.fd, .events = POLLRDHUP}};
-        int ready = poll(wanted, ARRAY_SIZE(wanted), deadline_left_ms(deadline));
+        int left_ms = deadline_left_ms(deadline);
+        int ready = poll(wanted, ARRAY_SIZE(wanted), left_ms);
 
-        if (ready < 0)
+        /* poll() reports a signal even when it does not wait. */
+        if (ready < 0 && (left_ms != 0 || errno != EINTR))
             return fail_errno("the wait for an event ended");
-        if (!ready)
+        if (ready <= 0)
             return fail(EAGAIN, "no event has come");
         if (!wanted[0].revents)
             return -EPIPE;

@@ -286,7 +286,14 @@ static void a_channel_blocks_until_a_signal_or_told_not_to(void **state)
     assert_int_equal(wait_error, EINTR);
 
     assert_int_equal(fcntl(ends.server_channel->fd, F_SETFL, O_NONBLOCK), 0);
-    assert_fails_with(rdma_get_cm_event(ends.server_channel, &event), EAGAIN);
+    /* A call that does not wait cannot be interrupted. */
+    sigaction(SIGALRM, &action, NULL);
+    ualarm(500, 500);
+    errno = 0;
+    for (int i = 0; i < 50000 && errno != EINTR; i++)
+        assert_int_equal(rdma_get_cm_event(ends.server_channel, &event), -1);
+    ualarm(0, 0);
+    assert_int_equal(errno, EAGAIN);
     link_connect(&ends);
 }
 
