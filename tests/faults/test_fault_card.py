@@ -10,31 +10,18 @@ import pytest
 from faulty import ALLOCATION, CARD_CALL, CARD_RELEASE, FaultyDaemon
 from harness.build import ROOT
 from harness.card import CARD
-from harness.rpc import Connection, EventSocket, Refused
+from retrying import RetryingConnection
 from scenario import SCENARIOS, Disrupted
 
 
-class Retrying(Connection):
+class Retrying(RetryingConnection):
     """A refusal must give the fault's errno, and the same request must then work."""
 
-    def __init__(self, daemon):
-        self.control = daemon.control
-        super().__init__(daemon.socket)
-
-    def call(self, name, /, **fields):
-        try:
-            return super().call(name, **fields)
-        except Refused as refusal:
-            assert self.control.strikes, f"{name} was refused with no fault: {refusal}"
-            wanted = errno.ENOMEM if self.control.fault_class == ALLOCATION else errno.ETIMEDOUT
-            if "finds no device" in refusal.reason:
-                wanted = errno.ENODEV
-            assert refusal.errno == wanted and " " in refusal.reason
-            if self.control.persists or refusal.reply.id == 0:
-                raise Disrupted(refusal.reason)
-        if isinstance(fields.get("fd"), EventSocket):
-            fields["fd"] = EventSocket()
-        return super().call(name, **fields)
+    def check_refusal(self, refusal):
+        wanted = errno.ENOMEM if self.control.fault_class == ALLOCATION else errno.ETIMEDOUT
+        if "finds no device" in refusal.reason:
+            wanted = errno.ENODEV
+        assert refusal.errno == wanted and " " in refusal.reason
 
 
 def sweep(daemon, fault_class, persists):

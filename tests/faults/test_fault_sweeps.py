@@ -14,31 +14,19 @@ from harness.build import ROOT
 from harness.card import CARD
 from harness.clients import tenant_section
 from harness.process import DEADLINE
-from harness.rpc import Connection, EventSocket, Refused
+from harness.rpc import Connection
+from retrying import RetryingConnection
 from scenario import SCENARIOS, Disrupted, traffic
 
 
-class Retrying(Connection):
+class Retrying(RetryingConnection):
     """A refusal must name the fault, and change so little that the same request then works."""
 
-    def __init__(self, daemon):
-        self.control = daemon.control
-        super().__init__(daemon.socket)
-
-    def call(self, name, /, **fields):
-        try:
-            return super().call(name, **fields)
-        except Refused as refusal:
-            assert self.control.strikes, f"{name} was refused with no fault: {refusal}"
-            if self.control.fault_class == ALLOCATION:
-                assert refusal.errno == errno.ENOMEM and "memory" in refusal.reason
-            else:
-                assert refusal.errno == errno.EIO and "the test made" in refusal.reason
-            if self.control.persists or refusal.reply.id == 0:
-                raise Disrupted(refusal.reason)
-        if isinstance(fields.get("fd"), EventSocket):
-            fields["fd"] = EventSocket()
-        return super().call(name, **fields)
+    def check_refusal(self, refusal):
+        if self.control.fault_class == ALLOCATION:
+            assert refusal.errno == errno.ENOMEM and "memory" in refusal.reason
+        else:
+            assert refusal.errno == errno.EIO and "the test made" in refusal.reason
 
 
 def play(daemon, scenario):
